@@ -1,0 +1,43 @@
+"""A Jupyter-first workspace for robot-learning data."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `import robonb` costs nothing.
+_EXPORTS = {
+    "core.errors": ["DamagedError", "MergeError", "OutputError", "ParameterError", "RobonbError"],
+    "data.dataset": ["Dataset"],
+    "data.episode": ["Episode"],
+    "data.merge": ["concat"],
+    "data.stale": ["stale_frames", "stale_mask"],
+    "formats.io": ["open_dataset", "write_dataset"],
+    "stages.clean": ["clean"],
+}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+
+if TYPE_CHECKING:
+    from .core.errors import DamagedError as DamagedError
+    from .core.errors import MergeError as MergeError
+    from .core.errors import OutputError as OutputError
+    from .core.errors import ParameterError as ParameterError
+    from .core.errors import RobonbError as RobonbError
+    from .data.dataset import Dataset as Dataset
+    from .data.episode import Episode as Episode
+    from .data.merge import concat as concat
+    from .data.stale import stale_frames as stale_frames
+    from .data.stale import stale_mask as stale_mask
+    from .formats.io import open_dataset as open_dataset
+    from .formats.io import write_dataset as write_dataset
+    from .stages.clean import clean as clean
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'robonb' has no attribute {name!r}")
+    return getattr(import_module(f".{_MODULE_OF[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_MODULE_OF)

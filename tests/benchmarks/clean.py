@@ -1,0 +1,99 @@
+"""The clean job, as a whole papermill process, beside the usual method."""
+
+import functools
+import shutil
+import sys
+from pathlib import Path
+
+import av
+import numpy as np
+from benchmarks.measure import WORK, measure
+from helpers import REAL_DATA, REPO, read_lines, video_path
+
+from robonb.demo.recorder import Take, record_video
+from robonb.demo.teleop import CAMERA, FPS, record_teleop, teleop_columns
+
+FOOTAGE = ["footage/so101_*.mp4", "v21_g1_av1_subset/videos/*/*/*.mp4", "footage/droid_*.mp4"]
+
+
+def pictures(pattern, first, length):
+    """Real frames at 640x480, played forwards and backwards so that no scene cut adds a keyframe."""
+    files = sorted(REAL_DATA.glob(pattern))
+    with av.open(str(files[first % len(files)])) as container:
+        frames = list(container.decode(video=0))
+    order = [*range(len(frames)), *range(len(frames) - 2, 0, -1)]
+    for at in range(first, first + length):
+        yield frames[order[at % len(order)]].to_ndarray(width=640, height=480, format="rgb24")
+
+
+def place_dropouts(random, length, count, start=0, longest=100):
+    edges = np.linspace(start + 2, length, count + 1).astype(int)
+    sizes = random.integers(10, longest + 1, count)
+    starts = [random.integers(low, high - size - 1) for low, high, size in zip(edges, edges[1:], sizes, strict=False)]
+    return [range(first, first + size) for first, size in zip(starts, sizes, strict=True)]
+
+
+def long_episodes(random, episode):
+    return 1500, place_dropouts(random, 1500, episode % 3)
+
+
+def short_episodes(random, episode):
+    trimmed = int(random.integers(5, 30))
+    return 400, [range(trimmed), *place_dropouts(random, 400, 3, trimmed, longest=40)]
+
+
+def recording(shape):
+    """30 episodes over 6 different videos, each with its own dropouts."""
+    root, random, takes = WORK / shape.__name__, np.random.default_rng(0), []
+    if (root / "meta/info.json").exists():
+        return root
+    for episode in range(30):
+        length, dropouts = shape(random, episode)
+        clip = episode // 3 % 6
+        if not (video := WORK / f"clip-{length}-{clip}.mp4").exists():
+            record_video(video, pictures(FOOTAGE[clip % 3], 53 * clip, length), FPS)
+        film = functools.partial(shutil.copyfile, video)
+        takes.append(Take("tidy the table", teleop_columns(length, episode, dropouts), {CAMERA: film}))
+    return record_teleop(root, takes)
+
+
+def worst_psnr(source, output, provenance):
+    worst = np.inf
+    for line in provenance:
+        kept = {row for start, end in line["frames"] for row in range(start, end)}
+        paths = [video_path(root, line["episode_index"], CAMERA) for root in (source, output)]
+        if paths[0].read_bytes() == paths[1].read_bytes():
+            continue
+        with av.open(str(paths[0])) as old, av.open(str(paths[1])) as new:
+            wanted = (frame for row, frame in enumerate(old.decode(video=0)) if row in kept)
+            for before, after in zip(wanted, new.decode(video=0), strict=True):
+                error = np.square(before.to_ndarray().astype(np.float32) - after.to_ndarray()).mean()
+                worst = min(worst, 10 * np.log10(255**2 / max(error, 1e-9)))
+    return worst
+
+
+def video_megabytes(root):
+    return sum(path.stat().st_size for path in root.glob("videos/**/*.mp4")) / 1e6
+
+
+def compare(shape):
+    source, ours, theirs = recording(shape), WORK / "ours", WORK / "theirs"
+    job = [Path(sys.executable).with_name("papermill"), REPO / "nbs/clean.ipynb", WORK / "report.ipynb"]
+    costs = []
+    for _ in range(3):
+        shutil.rmtree(ours, ignore_errors=True)
+        costs.append(measure(*job, "-p", "dataset_path", source, "-p", "output_path", ours))
+    cost = sorted(costs, key=lambda one: one.wall)[1]
+    shutil.rmtree(theirs, ignore_errors=True)
+    baseline = measure(sys.executable, Path(__file__).with_name("clean_baseline.py"), source, theirs)
+    print(f"{shape.__name__}: robonb {cost}, baseline {baseline}: {baseline.wall / cost.wall:.1f}x", flush=True)
+    provenance = read_lines(ours / "meta/provenance.jsonl")
+    for root in (ours, theirs):
+        print(
+            f"  {root.name}: worst frame {worst_psnr(source, root, provenance):.1f} dB, {video_megabytes(root):.0f} MB"
+        )
+
+
+if __name__ == "__main__":
+    compare(long_episodes)
+    compare(short_episodes)

@@ -1,0 +1,266 @@
+"""Datasets as home-made writers and interrupted recorders leave them."""
+
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import (
+    CAMERA,
+    VERSIONS,
+    assert_holds,
+    contents,
+    dataset_in,
+    editing,
+    editing_episodes,
+    numbers_of,
+    read_lines,
+    read_meta,
+    table_path,
+    video_path,
+)
+
+import robonb as rb
+from robonb.demo.numbered import numbered_dataset, read_numbers, write_numbered_video
+
+LENGTHS, TASKS = [7, 11, 13], ["pick", "place", "pick"]
+NUMBERS, VIDEO = numbers_of(LENGTHS), f"videos/{CAMERA}/"
+
+
+def rewritten(root, version=None, **options):
+    return rb.write_dataset(rb.open_dataset(root), root.with_name("out"), version, **options)
+
+
+def info_with(**changes):
+    def change(root):
+        with editing(root / "meta/info.json") as info:
+            info |= changes
+
+    return change
+
+
+def feature_with(name, **changes):
+    def change(root):
+        with editing(root / "meta/info.json") as info:
+            info["features"][name] = info["features"].get(name, {}) | changes
+
+    return change
+
+
+def tables_with(edit):
+    def change(root):
+        for path in root.glob("data/*/*.parquet"):
+            with editing(path) as columns:
+                edit(columns)
+
+    return change
+
+
+def episodes_without(*parts):
+    def change(root):
+        with editing_episodes(root) as columns:
+            for name in [name for name in columns if any(part in name for part in parts)]:
+                del columns[name]
+
+    return change
+
+
+def undeclare(root):
+    with editing(root / "meta/info.json") as info:
+        del info["features"]["index"], info["features"]["observation.state"]
+
+
+def own_placeholders(root):
+    for at in range(3):
+        table_path(root, at).rename(root / f"data/ep{at}.parquet")
+    info_with(
+        data_path="data/ep{episode_id}.parquet", video_path="videos/chunk-{chunk:03d}/{camera}/episode_{ep:06d}.mp4"
+    )(root)
+
+
+def number_with_gaps(root):
+    for path in (table_path, video_path):
+        path(root, 2).rename(path(root, 7))
+    with editing(root / "meta/episodes.jsonl") as lines:
+        lines[2]["episode_index"] = 7
+        lines.reverse()
+
+
+def saved_on_windows(root):
+    for path in root.glob("meta/*.json*"):
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b" \r\n\r\n"))
+
+
+def tasks_as(**columns):
+    return lambda root: pq.write_table(pa.table(columns), root / "meta/tasks.parquet")
+
+
+def point_at_the_wrong_file(root):
+    rows = pq.read_table(root / "data/chunk-000/file-000.parquet")
+    pq.write_table(rows[:7], root / "data/chunk-000/file-000.parquet")
+    pq.write_table(rows[7:], root / "data/chunk-000/file-001.parquet")
+
+
+BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+EITHER = {
+    "wrong totals": info_with(total_frames=5, total_episodes=100, splits={"train": "0:100"}),
+    "fps as a float": info_with(fps=30.0),
+    "wrong shape": feature_with("action", shape=[7]),
+    "wrong dtype": feature_with("action", dtype="float64"),
+    "wrong codec and size": feature_with(CAMERA, shape=[480, 640, 3], info={"video.codec": "av1"}),
+    "video declared as image": feature_with(CAMERA, dtype="image"),
+    "camera without files": feature_with("observation.images.spare", dtype="video", shape=[8, 8, 3]),
+    "feature without a column": feature_with("reward", dtype="float32", shape=[1]),
+    "undeclared columns": undeclare,
+    "no bookkeeping": tables_with(lambda columns: [columns.pop(name) for name in BOOKKEEPING]),
+    "scalars as lists": tables_with(lambda c: c.update({n: [[v] for v in c[n].to_pylist()] for n in BOOKKEEPING})),
+    "pandas leftovers": tables_with(lambda c: c.update(__index_level_0__=c["index"], action=c["action"].to_pylist())),
+    "saved on windows": saved_on_windows,
+}
+READABLE = {
+    "v2.1": EITHER
+    | {
+        "own placeholders": own_placeholders,
+        "gaps in numbering": number_with_gaps,
+        "labelled v3.0": info_with(codebase_version="v3.0"),
+        "v3.0 templates": info_with(data_path="data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"),
+        "v2.0": lambda root: [(root / "meta/episodes_stats.jsonl").unlink(), info_with(codebase_version="v2.0")(root)],
+        "surplus frames": lambda root: write_numbered_video(video_path(root, 0), range(10)),
+        "mislabelled rate": lambda root: write_numbered_video(video_path(root, 0), range(7), fps=25),
+        "double rate": lambda root: write_numbered_video(video_path(root, 0), np.repeat(range(7), 2), fps=60),
+    },
+    "v3.0": EITHER
+    | {
+        "labelled v2.1": info_with(codebase_version="v2.1"),
+        "unnamed task index": tasks_as(task_index=[0, 1], __index_level_0__=["pick", "place"]),
+        "plain reversed tasks": tasks_as(task=["place", "pick"], task_index=[1, 0]),
+        "wrong data pointer": point_at_the_wrong_file,
+        "no time columns": episodes_without("_timestamp"),
+        "no file columns": episodes_without("chunk_index", "file_index"),
+        "bare episodes table": episodes_without("/", "dataset_"),
+    },
+}
+
+
+@pytest.mark.parametrize(("version", "kind"), [(version, kind) for version in VERSIONS for kind in READABLE[version]])
+def test_what_has_one_meaning_is_read_and_written_sound(tmp_path, version, kind):
+    root = dataset_in(version, tmp_path / "in", lengths=LENGTHS)
+    READABLE[version][kind](root)
+    result = rewritten(root)
+    assert_holds(result, NUMBERS, TASKS)
+    assert result.format == version and not rb.open_dataset(result).notes
+    features = read_meta(result)["features"]
+    assert set(features) == {CAMERA, "action", "observation.state", *BOOKKEEPING}
+    assert (features["action"]["shape"], features[CAMERA]["shape"]) == ([2], [64, 96, 3])
+    assert features[CAMERA]["info"]["video.codec"] == "h264" and type(read_meta(result)["fps"]) is int
+
+
+def test_slower_video_is_paired_by_time(tmp_path):
+    root = numbered_dataset(tmp_path / "in", [9])
+    write_numbered_video(video_path(root, 0), [0, 3, 6], fps=10)
+    assert read_numbers(rb.open_dataset(rewritten(root))[0].frames("top")) == [0, 0, 3, 3, 3, 6, 6, 6, 6]
+
+
+def test_rows_removed_without_their_frames_find_them_by_timestamp(tmp_path):
+    root, kept = numbered_dataset(tmp_path / "in", [10]), [0, 1, 2, 6, 7, 9]
+    pq.write_table(pq.read_table(table_path(root, 0)).take(kept), table_path(root, 0))
+    with editing(root / "meta/episodes.jsonl") as lines:
+        lines[0]["length"] = 6
+    assert_holds(rewritten(root), [kept])
+
+
+def test_jittered_timestamps_go_on_the_grid_and_into_provenance(tmp_path):
+    recorded = np.append(np.arange(9) / 30, 0.32).astype(np.float32)
+    result = rewritten(numbered_dataset(tmp_path / "in", [10], columns=[{"timestamp": recorded}]))
+    assert_holds(result, numbers_of([10]))
+    assert np.array_equal(np.float32(read_lines(result.path / "meta/provenance.jsonl")[0]["timestamps"]), recorded)
+    assert "Timestamps are put on the frame grid" in result.notes[0]
+
+
+def test_surplus_frames_in_a_packed_window_are_reported_and_set_aside(tmp_path):
+    root = dataset_in("v3.0", tmp_path / "in", lengths=[8, 6])
+    with editing_episodes(root) as columns:
+        columns["length"] = [5, 6]
+    rows = pq.read_table(root / "data/chunk-000/file-000.parquet")
+    pq.write_table(rows.take([*range(5), *range(8, 14)]), root / "data/chunk-000/file-000.parquet")
+    before = contents(root)
+    result = rb.write_dataset(rb.open_dataset(root), in_place=True)
+    assert_holds(root, numbers_of([5, 6]))
+    assert "after an episode's last row" in str(result) and contents(result.removed_path) == before
+
+
+def test_unlisted_rows_are_never_deleted(tmp_path):
+    root = dataset_in("v3.0", tmp_path / "in", lengths=LENGTHS)
+    path = root / "meta/episodes/chunk-000/file-000.parquet"
+    pq.write_table(pq.read_table(path)[:2], path)
+    before = contents(root)
+    result = rb.write_dataset(rb.open_dataset(root), in_place=True)
+    assert_holds(root, NUMBERS[:2])
+    assert contents(result.removed_path) == before
+
+
+def test_an_interrupted_v30_recording_offers_its_intact_episodes(tmp_path):
+    root = dataset_in("v3.0", tmp_path / "in", lengths=LENGTHS, info={"data_files_size_in_mb": 0.001})
+    last = root / "data/chunk-000/file-002.parquet"
+    last.write_bytes(last.read_bytes()[:-8])
+    with pytest.raises(rb.DamagedError, match=r"file-002.parquet \(episode 2\): .* no footer.*skip_broken"):
+        rewritten(root)
+    assert_holds(rewritten(root, skip_broken=True), NUMBERS[:2])
+
+
+def shift_window(root):
+    with editing_episodes(root) as columns:
+        for side in ("from", "to"):
+            columns[f"{VIDEO}{side}_timestamp"] = columns[f"{VIDEO}{side}_timestamp"].to_numpy() + np.array([0, 0.1, 0])
+
+
+def one_table_with(**changes):
+    def change(root):
+        with editing(table_path(root, 1)) as columns:
+            columns |= changes
+
+    return change
+
+
+def drifting_rows_and_long_video(root):
+    write_numbered_video(video_path(root, 1), range(20))
+    one_table_with(timestamp=np.arange(11, dtype=np.float32) / 17.3)(root)
+
+
+def needed_camera_is_absent(root):
+    feature_with("observation.images.spare", dtype="video", shape=[8, 8, 3])(root)
+    (root / "meta/modality.json").write_text('{"video": {"spare": {}}}')
+
+
+REFUSED = [
+    ("v2.1", lambda root: shutil.rmtree(root / "videos"), "episode 0, camera .*missing"),
+    ("v2.1", needed_camera_is_absent, "camera observation.images.spare.*missing"),
+    ("v2.1", lambda root: (root / "meta/tasks.jsonl").unlink(), "tasks.jsonl: the file is missing"),
+    ("v2.1", lambda root: (root / "meta/episodes.jsonl").write_text("\n{oops"), "line 2"),
+    ("v2.1", lambda root: (root / "meta/info.json").write_text("[" * 100_000), "info.json: the file is damaged"),
+    ("v2.1", info_with(data_path="../{episode_index}.parquet"), "leads out of the dataset"),
+    ("v2.1", info_with(data_path="/etc/{episode_index}"), "leads out of the dataset"),
+    ("v2.1", info_with(data_path="{episode_index:999999999d}"), "is unknown"),
+    ("v2.1", info_with(data_path="data/{colour}.parquet"), "meaning of {colour}"),
+    ("v2.1", info_with(fps=0), "fps must be a positive number"),
+    ("v2.1", info_with(discarded_episode_indices="1,2"), "must be a list"),
+    ("v2.1", one_table_with(task_index=[5] * 11), "episode 1.*task 5"),
+    ("v2.1", one_table_with(action=[[1.0]] * 11), r"episode 1.*action has rows of \[1\]"),
+    ("v2.1", one_table_with(action=[[0.1, 0.2]] * 11), "episode 1.*float32 cannot hold"),
+    ("v2.1", one_table_with(extra=[0] * 11), "episode 1.*other episodes lack: extra"),
+    ("v2.1", drifting_rows_and_long_video, "timestamps do not say"),
+    ("v2.1", lambda root: write_numbered_video(video_path(root, 0), range(40), fps=60), "60 fps against 30"),
+    ("v2.1", lambda root: video_path(root, 1).write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
+    ("v3.0", shift_window, "overlaps another episode's"),
+    ("v3.0", info_with(storage_format="lance"), "stored as Lance"),
+]
+
+
+@pytest.mark.parametrize(("version", "damage", "cause"), REFUSED, ids=[cause for *_, cause in REFUSED])
+def test_what_is_uncertain_is_refused_with_its_cause(tmp_path, version, damage, cause):
+    root = dataset_in(version, tmp_path / "in", lengths=LENGTHS)
+    damage(root)
+    with pytest.raises(rb.DamagedError, match=cause):
+        rewritten(root)
+    assert not (tmp_path / "out").exists()
