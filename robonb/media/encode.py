@@ -20,9 +20,10 @@ from .index import COLOUR_FIELDS, VideoFormat
 
 os.environ.setdefault("SVT_LOG", "1")  # SVT-AV1 prints a page for each clip, and has no other switch
 
+_X264 = "weightp=0:partitions=none:scenecut=0"
 _X265 = "log-level=none:open-gop=0:bframes=0:pools=none:frame-threads=1"
 _ENCODERS = {  # codec: encoder, options, options for no loss
-    "h264": ("libx264", {"preset": "superfast", "qp": "21"}, {"qp": "0"}),
+    "h264": ("libx264", {"preset": "superfast", "qp": "22", "x264-params": _X264}, {"qp": "0"}),
     "av1": ("libsvtav1", {"preset": "12", "crf": "25", "svtav1-params": "lp=1"}, None),
     "hevc": (
         "libx265",
@@ -34,7 +35,7 @@ _ENCODERS = {  # codec: encoder, options, options for no loss
     "vp9": ("libvpx-vp9", {"crf": "18", "b": "0", "deadline": "realtime", "cpu-used": "8"}, {"lossless": "1"}),
     "ffv1": ("ffv1", {}, {}),
 }
-MAX_GOP = 30
+MAX_GOP = 40
 
 # %% ../../nbs/lib/media/encode.ipynb #de929682
 def frame_rate(fps: float) -> Fraction:

@@ -53,6 +53,7 @@ class Execution:
         "Make every file. Returns the damage found, if the runner keeps going; the files are then incomplete."
         plan = self.plan
         clips = [(at, camera) for at, one in enumerate(plan.episodes) for camera in one.footage]
+        clips.sort(key=lambda key: -len(plan.episodes[key[0]].footage[key[1]].clip.frames))  # most cuts first
         cuts = {key: self._cut_task(*key) for key in clips if not plan.is_untouched(plan.episodes[key[0]], key[1])}
         unmeasured = [key for key in clips if key not in cuts and key[1] not in self.written[key[0]].camera_stats]
         measures, groups = [MeasureTask(*self._clip(*key)) for key in unmeasured], self._table_groups()

@@ -1,0 +1,39 @@
+"""Running a job notebook as a user does: papermill, in a terminal."""
+
+import os
+import pty
+import subprocess
+import sys
+import termios
+from contextlib import suppress
+from pathlib import Path
+
+import nbformat
+from helpers import REPO
+
+
+def run_job(name, folder, *options):
+    """The exit code, what the terminal showed, and the report's outputs."""
+    scripts = Path(sys.executable).parent
+    command = [scripts / "papermill", REPO / f"nbs/{name}.ipynb", *map(str, options), "report.ipynb"]
+    environment = os.environ | {"PATH": f"{scripts}{os.pathsep}{os.environ['PATH']}", "TMPDIR": str(folder)}
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (40, 120))
+    process = subprocess.Popen(command, cwd=folder, env=environment, stdin=terminal, stdout=terminal, stderr=terminal)
+    os.close(terminal)
+    shown = b""
+    with suppress(OSError):  # how a terminal says that it was closed
+        while chunk := os.read(screen, 4096):
+            shown += chunk
+    os.close(screen)
+    code = process.wait()
+    cells = nbformat.read(folder / "report.ipynb", 4).cells
+    return code, shown.decode(), [output for cell in cells for output in cell.get("outputs", [])]
+
+
+def shown_as(outputs, media_type):
+    return [output["data"][media_type] for output in outputs if media_type in output.get("data", {})]
+
+
+def last_line(shown):
+    return shown.strip().splitlines()[-1]

@@ -1,0 +1,38 @@
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from robonb.core.errors import ParameterError
+from robonb.core.parallel import default_workers, parallel_map
+
+
+def test_work_in_flight_is_bounded():
+    finished, ahead, lock = [], [], threading.Lock()
+
+    class Watching(ThreadPoolExecutor):
+        def submit(self, function, item):
+            ahead.append(item - len(finished))
+            return super().submit(function, item)
+
+    def work(item):
+        time.sleep(0.001)
+        with lock:
+            finished.append(item)
+        return -item
+
+    with Watching(8) as executor:
+        assert parallel_map(work, range(200), workers=3, executor=executor) == [-item for item in range(200)]
+    assert max(ahead) == 5
+
+
+def test_workers_come_from_the_nearest_settings_file(tmp_path, monkeypatch):
+    (folder := tmp_path / "nbs").mkdir()
+    monkeypatch.chdir(folder)
+    (folder / "settings.ini").write_text("some other program's file")
+    (tmp_path / "settings.ini").write_bytes(b"\xef\xbb\xbf[robonb]\r\n\r\nWorkers = 37  # all of them\r\n")
+    assert default_workers() == 37
+    (tmp_path / "settings.ini").write_text("[robonb]\nworkers = many")
+    with pytest.raises(ParameterError, match="not 'many'"):
+        default_workers()
