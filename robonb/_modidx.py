@@ -15,6 +15,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'robonb.core.errors.RobonbError': ('lib/core/errors.html#robonberror', 'robonb/core/errors.py'),
                                     'robonb.core.errors.RobonbError._render_traceback_': ( 'lib/core/errors.html#robonberror._render_traceback_',
                                                                                            'robonb/core/errors.py'),
+                                    'robonb.core.errors._places': ('lib/core/errors.html#_places', 'robonb/core/errors.py'),
                                     'robonb.core.errors.counted': ('lib/core/errors.html#counted', 'robonb/core/errors.py'),
                                     'robonb.core.errors.located': ('lib/core/errors.html#located', 'robonb/core/errors.py'),
                                     'robonb.core.errors.refuse_unknown': ('lib/core/errors.html#refuse_unknown', 'robonb/core/errors.py'),

@@ -17,6 +17,7 @@ def run_job(name, folder, *options):
     scripts = Path(sys.executable).parent
     command = [scripts / "papermill", REPO / f"nbs/{name}.ipynb", *map(str, options), "report.ipynb"]
     environment = os.environ | {"PATH": f"{scripts}{os.pathsep}{os.environ['PATH']}", "TMPDIR": str(folder)}
+    del environment["PYTEST_CURRENT_TEST"]  # ipykernel treats its output differently when it sees this
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (40, 120))
     process = subprocess.Popen(command, cwd=folder, env=environment, stdin=terminal, stdout=terminal, stderr=terminal)

@@ -15,7 +15,7 @@ JOBS = {"clean": rb.clean}
 def test_a_jobs_parameters_are_its_functions(name):
     cells = json.loads((REPO / f"nbs/{name}.ipynb").read_text())["cells"]
     [cell] = [cell for cell in cells if "parameters" in cell["metadata"].get("tags", [])]
-    offered = {node.targets[0].id: ast.literal_eval(node.value) for node in ast.parse("".join(cell["source"])).body}
+    offered = {node.target.id: ast.literal_eval(node.value) for node in ast.parse("".join(cell["source"])).body}
     taken = inspect.signature(JOBS[name]).parameters.values()
     assert offered == {
         one.name: None if one.default is one.empty else one.default for one in taken if one.name != "executor"
@@ -69,7 +69,8 @@ def test_a_bad_parameter_ends_in_one_line_before_any_work(tmp_path, options, lin
 
 
 def test_the_demo_gives_what_isaac_groot_needs(tmp_path):
-    code, shown, _ = run_job("clean", tmp_path)
+    code, shown, outputs = run_job("clean", tmp_path)
+    assert "Recording: 100%" in shown and not [output for output in outputs if output.get("name") == "stderr"]
     assert code == 0 and "generated demo" in shown and "1 discarded, 1 with no frame left" in shown
     [root] = tmp_path.glob("robonb-demo-*/teleop_cleaned")
     info, stats, modality = (read_meta(root, name) for name in ("info", "stats", "modality"))

@@ -3,28 +3,35 @@
 # %% auto #0
 __all__ = ['progress_bar', 'announce']
 
-# %% ../../nbs/lib/core/console.ipynb #0bff6ced
+# %% ../../nbs/lib/core/console.ipynb #7ea936da
+import io
 import sys
-from typing import NoReturn, TextIO
+from contextlib import suppress
+from typing import Any, NoReturn, TextIO
 
 from tqdm import tqdm
 
 # %% ../../nbs/lib/core/console.ipynb #cd284035
 def _batch_terminal() -> TextIO | None:
     "The terminal behind this kernel, if a batch runner drives it: only people allow a kernel to ask for input."
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if hasattr(shell, "kernel") and not shell.get_parent().get("content", {}).get("allow_stdin", True):  # type: ignore[union-attr]
-        return sys.__stderr__
-    return None
+    shell: Any = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if not hasattr(shell, "kernel") or shell.get_parent().get("content", {}).get("allow_stdin", True):
+        return None
+    # The kernel points descriptor 2 at the notebook, and its stream answers with the original.
+    with suppress(io.UnsupportedOperation):
+        return open(sys.stderr.fileno(), "w", errors="replace", closefd=False)
+    return sys.__stderr__
 
 
-def progress_bar(label: str | None, total: float, unit: str) -> "tqdm[NoReturn]":
-    "A bar that appears once work has taken a moment, and never in a log file."
+def progress_bar(label: str | None, total: int, unit: str | None) -> "tqdm[NoReturn]":
+    "A bar that appears once work has taken a moment, and never in a log file. Without a unit it shows no count."
     terminal = _batch_terminal()
     in_notebook = terminal is None and "ipykernel" in sys.modules
     stream = terminal or sys.stderr
     hidden = label is None or not (in_notebook or stream.isatty())
-    return tqdm(desc=label, total=total, unit=f" {unit}", file=stream, disable=hidden, delay=0.3, dynamic_ncols=True)
+    count = f"{{n}}/{{total}} {unit} " if unit else ""
+    layout = "{l_bar}{bar}| " + count + "[{elapsed}<{remaining}]"
+    return tqdm(desc=label, total=total, file=stream, disable=hidden, delay=0.3, dynamic_ncols=True, bar_format=layout)
 
 
 def announce(text: str) -> None:

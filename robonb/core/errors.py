@@ -86,9 +86,17 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def _places(places: Iterable[str]) -> str:
+    names = [(*place.rpartition(" ")[::2], place) for place in places]
+    before = [None, *(prefix for prefix, _, _ in names)]
+    return some(
+        [last if prefix == earlier else place for (prefix, last, place), earlier in zip(names, before, strict=False)]
+    )
+
+
 def summarise(notes: Iterable[Note]) -> list[str]:
     "One line per distinct note, with the places where it holds."
     places: dict[str, dict[str, None]] = {}
     for note in notes:
         places.setdefault(note.text, {}).update({note.place: None} if note.place else {})
-    return [f"{text} ({some(list(where))})" if where else text for text, where in places.items()]
+    return [f"{text} ({_places(where)})" if where else text for text, where in places.items()]

@@ -46,7 +46,7 @@ def parallel_map(
     workers: int | None = None,
     executor: Executor | None = None,
     label: str | None = None,
-    unit: str = "episodes",
+    unit: str | None = "episodes",
     weight: Callable[[Item], int] = lambda item: 1,
 ) -> list[Result]:
     "`function` of each item, in order, with at most two items per worker in flight."

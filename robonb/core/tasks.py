@@ -27,7 +27,7 @@ class Task(Protocol):
 
     @property
     def frames(self) -> int:
-        "How many frames the task handles, for the progress bar."
+        "Roughly how many video frames' worth of work it is, for the progress bar."
 
     def run(self, path: Path) -> Any:
         "Write the file, and return what the caller needs to know about it, as JSON data."
@@ -95,7 +95,7 @@ class Runner:
             workers=self.workers,
             executor=self.executor,
             label=label,
-            unit="frames",
+            unit=None,
             weight=lambda item: item.task.frames,
         )
         failed = {item.file: error for item, error in zip(distinct, errors, strict=True) if error}
