@@ -10,10 +10,15 @@ _EXPORTS = {
     "core.errors": ["DamagedError", "MergeError", "OutputError", "ParameterError", "RobonbError"],
     "data.dataset": ["Dataset"],
     "data.episode": ["Episode"],
+    "data.idle": ["idle_frames"],
     "data.merge": ["concat"],
     "data.stale": ["stale_frames", "stale_mask"],
     "formats.io": ["open_dataset", "write_dataset"],
+    "stages.check": ["check"],
     "stages.clean": ["clean"],
+    "stages.convert": ["convert"],
+    "stages.profile": ["profile"],
+    "viz.show": ["show"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 
@@ -25,12 +30,14 @@ if TYPE_CHECKING:
     from .core.errors import RobonbError as RobonbError
     from .data.dataset import Dataset as Dataset
     from .data.episode import Episode as Episode
+    from .data.idle import idle_frames as idle_frames
     from .data.merge import concat as concat
     from .data.stale import stale_frames as stale_frames
     from .data.stale import stale_mask as stale_mask
     from .formats.io import open_dataset as open_dataset
     from .formats.io import write_dataset as write_dataset
     from .stages.clean import clean as clean
+    from .stages.convert import convert as convert
 
 
 def __getattr__(name: str) -> Any:

@@ -58,7 +58,7 @@ def test_counters(tmp_path):
     assert result.counters == {
         "total_episodes": 4, "episodes_discarded": 1, "episodes_dropped": 1, "episodes_broken": 0,
         "episodes_with_stale": 2, "episodes_written": 2, "total_frames": 11, "frames_removed": 6, "zero_frames": 4,
-        "frozen_leadin_frames": 2, "planner_frames_kept": 0, "frames_written": 5,
+        "frozen_leadin_frames": 2, "idle_frames": 0, "planner_frames_kept": 0, "frames_written": 5,
     }  # fmt: skip
     info = read_meta(result)
     assert (info["splits"], info["total_videos"], info["total_chunks"]) == ({"train": "0:2"}, 2, 1)

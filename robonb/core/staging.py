@@ -18,7 +18,21 @@ from filelock import FileLock, Timeout
 from .errors import OutputError
 from .storage import read_json, walk_files, write_json
 
-# %% ../../nbs/lib/core/staging.ipynb #21884118
+# %% ../../nbs/lib/core/staging.ipynb #c4d22d79
+@contextmanager
+def _explained(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except Timeout:
+        raise OutputError(f"Another process is writing {output}.") from None
+    except OSError as error:
+        advice = " Free some space and run again; finished work is reused." * (error.errno == errno.ENOSPC)
+        about = f" ({error.filename})" if error.filename and not advice else ""
+        raise OutputError(
+            f"Cannot write {output}: {error.strerror or error}{about}. Nothing was lost.{advice}"
+        ) from error
+
+
 def _sync(*paths: Path) -> None:
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
@@ -65,6 +79,11 @@ class Stage:
         "Whether a run died after it had begun to move folders."
         return self.journal.exists() and (self.old.exists() or not self.new.exists())
 
+    def reserve(self) -> None:
+        "Create the folder ahead of time, as a sign that `output` is still to come."
+        with _explained(self.output):
+            self.folder.mkdir(parents=True, exist_ok=True)
+
     def recover(self) -> None:
         "Finish a swap that had begun to move folders, and forget one that had not."
         if self.was_interrupted:
@@ -89,25 +108,19 @@ class Stage:
 def staging(output: Path) -> Iterator[Stage]:
     "Lock the stage of `output`. If the block fails, finished work stays for a rerun."
     stage = Stage(output)
-    try:
-        stage.folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(stage.folder / "lock", timeout=0):
-            stage.recover()
-            if stage.new.exists():
-                shutil.rmtree(stage.new)
-            try:
-                yield stage
-            except BaseException:
-                if not stage.journal.exists() and not any(stage.work.glob("*.json")):
-                    shutil.rmtree(stage.folder, ignore_errors=True)
-                raise
-            for folder in (stage.work, stage.folder):  # the journal goes last
-                shutil.rmtree(folder, ignore_errors=True)
-    except Timeout:
-        raise OutputError(f"Another process is writing {output}.") from None
-    except OSError as error:
-        advice = " Free some space and run again; finished work is reused." * (error.errno == errno.ENOSPC)
-        raise OutputError(f"Cannot write {output}: {error.strerror or error}. Nothing was lost.{advice}") from error
+    stage.reserve()
+    with _explained(output), FileLock(stage.folder / "lock", timeout=0):
+        stage.recover()
+        if stage.new.exists():
+            shutil.rmtree(stage.new)
+        try:
+            yield stage
+        except BaseException:
+            if not stage.journal.exists() and not any(stage.work.glob("*.json")):
+                shutil.rmtree(stage.folder, ignore_errors=True)
+            raise
+        for folder in (stage.work, stage.folder):  # the journal goes last
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def finish_interrupted_swap(output: Path) -> None:

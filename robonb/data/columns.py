@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['Feature', 'Features', 'BOOKKEEPING', 'CAMERA_DTYPES', 'NUMERIC_DTYPES', 'plain', 'unnest', 'nest', 'to_numpy',
-           'from_numpy', 'dimension_names', 'picture_shape']
+           'from_numpy', 'is_numeric', 'dimension_names', 'modality_camera', 'picture_shape']
 
 # %% ../../nbs/lib/data/columns.ipynb #a39d6bf2
 import math
@@ -67,7 +67,12 @@ def from_numpy(array: Array) -> pa.Array:
     "The inverse of `to_numpy`."
     return nest(pa.array(array.reshape(math.prod(array.shape))), array.shape[1:] or (1,))
 
-# %% ../../nbs/lib/data/columns.ipynb #8e71956b
+# %% ../../nbs/lib/data/columns.ipynb #caa08f26
+def is_numeric(feature: Feature) -> bool:
+    "Whether a feature is numbers of a fixed shape."
+    return feature["dtype"] in NUMERIC_DTYPES and -1 not in feature["shape"]
+
+
 def dimension_names(feature: Feature) -> list[str]:
     "The names of a feature's dimensions as one flat list; empty if it has none."
 
@@ -79,6 +84,11 @@ def dimension_names(feature: Feature) -> list[str]:
         return [] if names is None else [str(names)]
 
     return flatten(feature.get("names"))
+
+
+def modality_camera(name: str, view: Mapping[str, Any]) -> str:
+    "The camera that an entry in the `video` section of modality.json stands for."
+    return str(view.get("original_key") or f"observation.images.{name}")
 
 
 def picture_shape(feature: Feature) -> tuple[int, ...]:

@@ -3,7 +3,8 @@
 # %% auto #0
 __all__ = ['Detector', 'detect', 'Dataset']
 
-# %% ../../nbs/lib/data/dataset.ipynb #06954bc0
+# %% ../../nbs/lib/data/dataset.ipynb #19d06977
+import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, overload
@@ -11,10 +12,11 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..core.errors import Note, ParameterError
+from ..core.errors import Note, ParameterError, refuse_unknown
 from ..core.parallel import parallel_map
-from .columns import CAMERA_DTYPES, Features
-from .episode import Episode, positions_in
+from .actions import ActionRules, combining_rules, find_action_keys
+from .columns import CAMERA_DTYPES, Features, modality_camera
+from .episode import Episode, camera_named, positions_in
 from .source import Origin
 from ..media.ranges import Array
 
@@ -86,15 +88,16 @@ class Dataset:
         import pandas as pd
 
         recordings, lengths = [episode.recording for episode in self], np.array([len(episode) for episode in self])
+        tasks = [episode.tasks for episode in self]
         table = pd.DataFrame(
             {
                 "source": [recording.origin.root.name for recording in recordings],
                 "episode_index": [recording.episode_index for recording in recordings],
                 "length": lengths,
                 "seconds": lengths / self.fps,
-                "task": [recording.tasks[0] if recording.tasks else None for recording in recordings],
-                "tasks": [list(recording.tasks) for recording in recordings],
-                "split": [recording.split for recording in recordings],
+                "task": [listed[0] if listed else None for listed in tasks],
+                "tasks": tasks,
+                "split": [episode.split for episode in self],
                 "discarded": [recording.discarded for recording in recordings],
             }
         )
@@ -112,6 +115,76 @@ class Dataset:
         masks = parallel_map(lambda episode: detect(detector, episode), self.members, workers=1, label="Detecting")
         kept = (episode.keep(np.flatnonzero(~mask)) for episode, mask in zip(self, masks, strict=True))
         return replace(self, members=[episode for episode in kept if len(episode)])
+
+    def select_cameras(self, cameras: str | Sequence[str]) -> "Dataset":
+        "With only these cameras."
+        kept = {camera_named(self.features, name) for name in ([cameras] if isinstance(cameras, str) else cameras)}
+        gone, modality = set(self.cameras) - kept, self.modality
+        if not gone:
+            return self
+        if modality and modality.get("video"):
+            views = {name: view for name, view in modality["video"].items() if modality_camera(name, view) not in gone}
+            modality = {**modality, "video": views}
+
+        def without(features: Features) -> Features:
+            return {name: feature for name, feature in features.items() if name not in gone}
+
+        members = [replace(episode, features=without(episode.features)) for episode in self]
+        return replace(self, members=members, features=without(self.features), modality=modality)
+
+    def relabel(self, tasks: str | Mapping[Any, str] | Callable[[Episode], str]) -> "Dataset":
+        "With one task for all episodes, new tasks by old text or by position, or the task that a function gives."
+        if not isinstance(tasks, Mapping):
+            return self.relabel({at: tasks(episode) if callable(tasks) else tasks for at, episode in enumerate(self)})
+        if not all(isinstance(text, str) and text.strip() for text in tasks.values()):
+            raise ParameterError("A task must be a text that is not empty.")
+        by_text = {old: new for old, new in tasks.items() if isinstance(old, str)}
+        stored = {text for origin in self.origins for text in origin.labels["task"].values()}
+        refuse_unknown(by_text, stored | {task for episode in self for task in episode.tasks}, "task")
+        members = [episode.relabel(by_text) if by_text else episode for episode in self]
+        keys = [key for key in tasks if key not in by_text]
+        for key, at in zip(keys, positions_in(len(self), keys, "episode"), strict=True):
+            members[at] = members[at].relabel(tasks[key])
+        return replace(self, members=members)
+
+    def resample(
+        self, stride: int, actions: ActionRules | None = None, action_keys: str | Sequence[str] | None = None
+    ) -> "Dataset":
+        "Every `stride`th frame. `actions` must say how actions combine: first, last, sum or mean."
+        if not isinstance(stride, int | np.integer) or stride < 1:
+            raise ParameterError(f"stride must be a whole number from 1 up, not {stride!r}.")
+        if stride == 1:
+            return self
+        if action_keys is None and isinstance(actions, Mapping) and "action" not in self.features and not self.modality:
+            action_keys = list(actions)
+        rules = combining_rules(self.features, find_action_keys(self.features, self.modality, action_keys), actions)
+        fps = self.fps / int(stride)
+        return replace(
+            self,
+            members=[episode.thin(int(stride), rules) for episode in self],
+            fps=int(fps) if fps.is_integer() else fps,
+        )
+
+    def split_at_gaps(self) -> "Dataset":
+        "With the pieces around each cut as episodes of their own, so that no action chunk spans a jump."
+        return replace(self, members=[piece for episode in self for piece in episode.pieces()])
+
+    def split(self, val_fraction: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+        "Training and validation views, by a seeded draw of stored episodes: pieces of one stay on the same side."
+        keys = [(episode.recording.origin.fingerprint, episode.episode_index) for episode in self]
+        drawn = sorted(set(keys), key=lambda key: hashlib.sha256(f"{seed} {key[1]} {key[0]}".encode()).digest())
+        if not 0 < val_fraction < 1 or len(drawn) < 2:
+            raise ParameterError("A split needs a val_fraction between 0 and 1, and at least two recorded episodes.")
+        if len({episode.split for episode in self}) > 1:
+            raise ParameterError(
+                "The dataset already has splits, which a new draw would mix. Select one of them first."
+            )
+        held_out = set(drawn[: min(max(1, round(val_fraction * len(drawn))), len(drawn) - 1)])
+        sides: dict[str, list[Episode]] = {"train": [], "val": []}
+        for episode, key in zip(self, keys, strict=True):
+            side = "val" if key in held_out else "train"
+            sides[side].append(replace(episode, new_split=side))
+        return replace(self, members=sides["train"]), replace(self, members=sides["val"])
 
     def _positions_of(self, table: Any) -> Any:
         # After reset_index, or for another dataset's table, the index would pick the wrong episodes in silence.

@@ -3,9 +3,10 @@
 # %% auto #0
 __all__ = ['positions_in', 'camera_named', 'Episode']
 
-# %% ../../nbs/lib/data/episode.ipynb #06954bc0
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+# %% ../../nbs/lib/data/episode.ipynb #a39d6bf2
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from numpy.typing import ArrayLike
 
 from ..core.errors import DamagedError, ParameterError, located, refuse_unknown
 from .columns import CAMERA_DTYPES, Features, to_numpy
-from .source import Keep, Recording, apply_steps, kept_rows
+from .source import Recording
 from .spans import Span, remap_spans
+from .steps import Keep, Rule, Thin, apply_steps, kept_rows, unbroken_pieces
 from ..media.cameras import FrameSource, Size
 from ..media.ranges import Array, compress
 
@@ -55,6 +57,8 @@ class Episode:
     recording: Recording
     features: Features
     steps: tuple[Keep, ...] = ()
+    new_tasks: Mapping[str, str] = field(default_factory=dict)  # by stored text
+    new_split: str | None = None
 
     def __len__(self) -> int:
         return sum(map(len, self.steps[-1].rows)) if self.steps else self.recording.length
@@ -77,8 +81,22 @@ class Episode:
         return self.recording.episode_index
 
     @property
+    def stride(self) -> int:
+        "How many stored frames each frame stands for."
+        return math.prod(step.stride for step in self.steps if isinstance(step, Thin))
+
+    @property
     def fps(self) -> float:
-        return self.recording.origin.fps
+        return self.recording.origin.fps / self.stride
+
+    @property
+    def split(self) -> str:
+        return self.new_split or self.recording.split
+
+    @property
+    def tasks(self) -> list[str]:
+        "The tasks that the metadata lists."
+        return [self.new_tasks.get(task, task) for task in self.recording.tasks]
 
     @property
     def cameras(self) -> list[str]:
@@ -110,7 +128,7 @@ class Episode:
         if number not in texts:
             cause = f"its rows use {kind} {number}, which the table of {kind}s lacks"
             raise DamagedError("unknown-task", self.recording.table().path, cause, self.episode_index)
-        return texts[number]
+        return self.new_tasks.get(texts[number], texts[number]) if kind == "task" else texts[number]
 
     def table(self, columns: Sequence[str] | None = None) -> pa.Table:
         "The rows in Arrow; by default every column but the cameras."
@@ -145,3 +163,19 @@ class Episode:
     def keep(self, positions: Array) -> "Episode":
         "The episode with only the frames at these ascending positions."
         return self if len(positions) == len(self) else replace(self, steps=(*self.steps, Keep(compress(positions))))
+
+    def pieces(self) -> list["Episode"]:
+        "The stretches between the cuts, each as an episode."
+        return [self.keep(np.asarray(piece)) for piece in unbroken_pieces(self.recording.length, self.steps)]
+
+    def thin(self, stride: int, rules: Mapping[str, Rule]) -> "Episode":
+        "Every `stride`th frame. The count starts again after a cut, so that nothing is combined across it."
+        rows = tuple(piece[::stride] for piece in unbroken_pieces(self.recording.length, self.steps))
+        return replace(self, steps=(*self.steps, Thin(rows, stride, rules)))
+
+    def relabel(self, tasks: str | Mapping[str, str]) -> "Episode":
+        "With one task on every row, or with some task texts replaced."
+        if isinstance(tasks, str):
+            tasks = dict.fromkeys((self.label("task", at) for at in np.unique(self["task_index"]).tolist()), tasks)
+        earlier = {old: tasks.get(new, new) for old, new in self.new_tasks.items()}
+        return replace(self, new_tasks={**tasks, **earlier} if earlier else tasks)

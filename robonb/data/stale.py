@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..core.errors import ParameterError
-from .columns import NUMERIC_DTYPES
+from .columns import is_numeric
 from .episode import Episode
 from ..media.ranges import Array
 
@@ -37,7 +37,7 @@ def stale_mask(poses: ArrayLike, valid: ArrayLike | None = None) -> Array:
 # %% ../../nbs/lib/data/stale.ipynb #af2ec839
 def read_poses(episode: Episode, pose_column: str, keep_planner_frames: bool) -> tuple[Array, Array]:
     "An episode's poses, and which rows are valid without one."
-    if episode.features[pose_column]["dtype"] not in NUMERIC_DTYPES or -1 in episode.features[pose_column]["shape"]:
+    if not is_numeric(episode.features[pose_column]):
         raise ParameterError(f"{pose_column} is not a numeric column of fixed width, so it cannot hold poses.")
     poses = episode[pose_column]
     if keep_planner_frames and MODE_COLUMN in episode:

@@ -14,6 +14,7 @@ from ..data.dataset import Dataset
 from .destination import choose_destination
 from .lerobot.layout import INFO
 from .lerobot.read import open_lerobot
+from ..media.pixel_options import PixelOptions
 
 if TYPE_CHECKING:
     from robonb.formats.lerobot.write import WriteResult
@@ -51,6 +52,8 @@ def write_dataset(
     in_place: bool = False,
     skip_broken: bool = False,
     reencode: bool = False,
+    codec: str | None = None,
+    size: tuple[int | None, int | None] | None = None,
     dry_run: bool = False,
     num_workers: int | None = None,
     executor: Executor | None = None,
@@ -69,5 +72,14 @@ def write_dataset(
         raise ParameterError(f"{name} must be True or False, not the text {switches[name]!r}.")
     version = output_format(format, dataset.format)
     destination = choose_destination([origin.root for origin in dataset.origins], output_path, in_place, overwrite)
-    options = {"skip_broken": skip_broken, "reencode": reencode, "dry_run": dry_run}
-    return write_lerobot(dataset, destination, version, **options, workers=num_workers, executor=executor)
+    pixels = PixelOptions.checked(reencode, codec, size)
+    return write_lerobot(
+        dataset,
+        destination,
+        version,
+        skip_broken=skip_broken,
+        pixels=pixels,
+        dry_run=dry_run,
+        workers=num_workers,
+        executor=executor,
+    )

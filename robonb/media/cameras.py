@@ -21,6 +21,7 @@ from .splice import stands_alone
 
 Size = tuple[int, int]  # height, width
 SAMPLED_FRAMES = 8
+_IMAGE_ERRORS = SyntaxError, Image.DecompressionBombError
 
 
 class FrameSource(Protocol):
@@ -119,17 +120,25 @@ class ImageList:
         return replace(self, images=[self.images[position] for position in positions])
 
     def read(self, size: Size | None = None, threads: int = 1) -> Array:
-        with reading(self.path, SyntaxError, Image.DecompressionBombError):
-            pictures = [self._decode(data, size) for data in self.images]
+        with reading(self.path, *_IMAGE_ERRORS):
+            pictures = [np.atleast_3d(np.asarray(self._decode(data, size))) for data in self.images]
             return np.stack(pictures) if pictures else np.empty((0, *(size or (0, 0)), 3), np.uint8)
 
     def sample(self) -> Array:
         return self.take(spread(len(self.images), SAMPLED_FRAMES)).read()
 
-    def _decode(self, data: bytes, size: Size | None) -> Array:
-        image: Image.Image = Image.open(io.BytesIO(data), formats=["PNG", "JPEG", "TIFF", "WEBP", "BMP"])
-        deep = self.is_depth or image.mode.startswith(("I", "F"))  # more than 8 bits would be clipped in RGB
-        image = image if deep else image.convert("RGB")
-        if size:
-            image = image.resize(size[::-1], Image.Resampling.NEAREST if deep else Image.Resampling.BILINEAR)
-        return np.atleast_3d(np.asarray(image))
+    def resized(self, size: Size) -> list[bytes]:
+        "The images at another size, each encoded as it was."
+        encoded = []
+        for data in self.images:
+            with reading(self.path, *_IMAGE_ERRORS):
+                buffer, kind = io.BytesIO(), Image.open(io.BytesIO(data)).format
+                self._decode(data, size).save(buffer, kind, **{"quality": 95} if kind in ("JPEG", "WEBP") else {})
+            encoded.append(buffer.getvalue())
+        return encoded
+
+    def _decode(self, data: bytes, size: Size | None) -> Image.Image:
+        image = Image.open(io.BytesIO(data), formats=["PNG", "JPEG", "TIFF", "WEBP", "BMP"])
+        if self.is_depth or image.mode.startswith(("I", "F")):  # more than 8 bits would be clipped in RGB
+            return image.resize(size[::-1], Image.Resampling.NEAREST) if size else image
+        return image.convert("RGB").resize(size[::-1] if size else image.size, Image.Resampling.BILINEAR)

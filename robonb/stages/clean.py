@@ -7,14 +7,18 @@ __all__ = ['clean']
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import BeforeValidator
 
 from ..core.errors import DamagedError, RobonbError, some
 from ..core.parallel import parallel_map
-from ..core.parameters import Count, PathParameter, PathsParameter, checked
-from ..data.dataset import Dataset
+from ..core.parameters import Count, Names, PathParameter, PathsParameter, checked
+from ..data.dataset import Dataset, Detector, detect
 from ..data.episode import Episode
+from ..data.idle import MARGIN, THRESHOLD, Where, idle_frames
 from ..data.merge import concat
 from ..data.stale import POSE_COLUMN, read_poses, stale_mask, zero_rows
 from ..formats.destination import choose_destination
@@ -48,18 +52,25 @@ class _StaleRule:
         return f"{self.pose_column} is zero throughout, so no tracker was in use"
 
 
-def _judge(episode: Episode, rule: _StaleRule | None, remove_discarded: bool) -> Judged:
+def _judge(episode: Episode, rule: _StaleRule | None, idle: Detector | None, remove_discarded: bool) -> Judged:
     nothing = np.zeros(0, np.uint8)
     if remove_discarded and episode.recording.discarded:
         return Judged(episode, nothing, None, discarded=True)
     try:
         reasons = rule.reasons(episode) if rule else np.zeros(episode.table(["index"]).num_rows, np.uint8)
+        if idle and len(live := np.flatnonzero(reasons < Reason.FROZEN)):  # a dropout's zeros would look like motion
+            reasons[live[detect(idle, episode.keep(live))]] = Reason.IDLE
     except DamagedError:  # the writer meets the same damage, and raises or skips
         return Judged(episode, nothing, episode)
     kept = episode.keep(np.flatnonzero(reasons < Reason.FROZEN))
     return Judged(episode, reasons, kept if len(kept) else None)
 
-# %% ../../nbs/lib/stages/clean.ipynb #9ffc5975
+# %% ../../nbs/lib/stages/clean.ipynb #0b420c86
+def _idle_choice(value: object) -> object:
+    text = str(value).strip().lower()
+    return None if text in ("none", "false", "off", "no") else text
+
+
 @checked
 def clean(
     dataset_path: PathsParameter | None = None,
@@ -70,6 +81,11 @@ def clean(
     remove_discarded: bool = True,
     pose_column: str = POSE_COLUMN,
     keep_planner_frames: bool = True,
+    trim_idle: Annotated[Where | None, BeforeValidator(_idle_choice)] = None,
+    idle_threshold: float = THRESHOLD,
+    idle_margin: float = MARGIN,
+    action_keys: Names | None = None,
+    split_at_gaps: bool = False,
     in_place: bool = False,
     overwrite: bool = False,
     skip_broken: bool = False,
@@ -92,7 +108,10 @@ def clean(
         if why_not := remove_stale_smpl and rule.why_not(dataset):
             remarks.append(f"Nothing in {dataset.name} was judged stale: {why_not}")
         work += [(episode, rule if remove_stale_smpl and not why_not else None) for episode in dataset]
-    judged = parallel_map(lambda job: _judge(*job, remove_discarded), work, workers=num_workers, label="Reading")
+    idle = trim_idle and partial(
+        idle_frames, where=trim_idle, threshold=idle_threshold, margin=idle_margin, action_keys=action_keys
+    )
+    judged = parallel_map(lambda job: _judge(*job, idle, remove_discarded), work, workers=num_workers, label="Reading")
     if judged and not any(one.kept for one in judged):
         discarded = sum(one.discarded for one in judged)
         raise RobonbError(
@@ -100,7 +119,8 @@ def clean(
         )
 
     view = replace(merged, members=[one.kept for one in judged if one.kept])
-    switches = {
+    view = view.split_at_gaps() if split_at_gaps else view
+    switches: dict[str, Any] = {
         "in_place": in_place,
         "overwrite": overwrite,
         "skip_broken": skip_broken,

@@ -29,6 +29,7 @@ class Reason(enum.IntEnum):
     PLANNER = 1  # kept, though it has no pose
     FROZEN = 2
     ZERO = 3
+    IDLE = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +100,7 @@ class CleanResult:
             "frames_removed": sum(count for reason, count in frames.items() if reason >= Reason.FROZEN),
             "zero_frames": frames[Reason.ZERO],
             "frozen_leadin_frames": frames[Reason.FROZEN],
+            "idle_frames": frames[Reason.IDLE],
             "planner_frames_kept": frames[Reason.PLANNER],
             "frames_written": sum(map(len, self.written.episodes)),
         }
@@ -112,7 +114,7 @@ class CleanResult:
         for one, numbers in self.outputs.items():
             row = _place(one) | {"outcome": self.outcome(one), "new_episode": numbers[0] if numbers else None}
             row |= {"frames": len(one.source), "kept": sum(len(self.written.episodes[at]) for at in numbers)}
-            row |= {reason.name.lower(): one.count(reason) for reason in (Reason.ZERO, Reason.FROZEN, Reason.PLANNER)}
+            row |= {reason.name.lower(): one.count(reason) for reason in reversed(Reason) if reason}
             row["cuts"] = len(one.cuts)
             if self.written.reencoded_frames is not None:
                 row["reencoded"] = sum(self.written.reencoded_frames[at] for at in numbers)
@@ -142,6 +144,7 @@ class CleanResult:
             f"Stale frames: {stale:,} of {count['total_frames']:,}"
             f" in {counted(count['episodes_with_stale'], 'episode')}"
             f" ({count['zero_frames']:,} zero, {count['frozen_leadin_frames']:,} frozen)",
+            *[f"Idle frames: {count['idle_frames']:,}"] * bool(count["idle_frames"]),
             f"Episodes left out: {', '.join(gone) or 'none'}",
         ]
         return "\n".join([*lines, *(f"- {note}" for note in self.notes)])

@@ -21,6 +21,7 @@ _STYLES: dict[Reason | str, tuple[str, str]] = {
     Reason.PLANNER: ("planner mode, kept", "#4f9fd6"),
     Reason.FROZEN: ("frozen pose, removed", "#f2a900"),
     Reason.ZERO: ("zero pose, removed", "#d1372b"),
+    Reason.IDLE: ("idle, removed", "#3a9d6e"),
     "discarded": ("discarded episode", "#6b6b6b"),
     "broken": ("damaged episode", "#7b3294"),
 }

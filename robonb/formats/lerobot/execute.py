@@ -79,10 +79,10 @@ class Execution:
 
     def _stored_stats(self, at: int) -> dict[str, CameraStats]:
         episode, kept = self.plan.episodes[at].episode, {}
-        for camera in () if episode.steps else self.plan.dataset.cameras:
+        for camera in () if episode.steps else set(self.plan.dataset.cameras) - set(self.plan.resized):
             is_depth = bool(DepthScale.of(self.plan.features[camera]))
             kept[camera] = trusted_camera_stats(episode.recording.camera_stats(camera), is_depth)
-        return {camera: stats for camera, stats in kept.items() if stats}
+        return {camera: stats for camera, stats in sorted(kept.items()) if stats}
 
     def _clip(self, at: int, camera: str) -> tuple[VideoClip, int, str]:
         one = self.plan.episodes[at]
@@ -90,7 +90,9 @@ class Execution:
 
     def _cut_task(self, at: int, camera: str) -> CutTask:
         plan = self.plan
-        return CutTask(*self._clip(at, camera), plan.dataset.fps, plan.target(plan.episodes[at], camera), plan.reencode)
+        return CutTask(
+            *self._clip(at, camera), plan.dataset.fps, plan.target(plan.episodes[at], camera), plan.pixels.reencode
+        )
 
     def _table_groups(self) -> list[list[int]]:
         episodes = self.plan.episodes
@@ -108,7 +110,8 @@ class Execution:
             parts.append(
                 TablePart(one.table, one.episode.recording.origin.fps, one.episode.steps, *numbering, unmeasured)
             )
-        return TableTask(tuple(parts), self.types, plan.dataset.fps, plan.version)
+        resized = tuple(camera for camera in plan.resized if camera in images)
+        return TableTask(tuple(parts), self.types, plan.dataset.fps, plan.version, resized)
 
     def _record_clip(self, at: int, camera: str, item: Staged) -> None:
         result, written, episode = item.result(), self.written[at], self.plan.episodes[at].episode

@@ -99,7 +99,7 @@ def read_entries(root: Path, version: str) -> list[Entry]:
             first, last = (whole_number(entry[key], path, key) for key in ("dataset_from_index", "dataset_to_index"))
             entry["length"] = last - first
         entry["length"] = whole_number(entry.get("length"), path, "length")
-        tasks = entry.get("tasks", entry.get("task")) or []
+        tasks = (entry["tasks"] if "tasks" in entry else entry.pop("task", None)) or []
         entry["tasks"] = [task for task in (tasks if isinstance(tasks, list) else [tasks]) if isinstance(task, str)]
         if entries.setdefault(number, entry) != entry:
             raise DamagedError("bad-metadata", path, "two different episodes have this number", number)

@@ -52,15 +52,10 @@ def _reason_to_leave(root: Path, name: str, edited: bool) -> tuple[str, str] | N
 
 def is_edited(plan: Plan) -> bool:
     "Whether anything changes that a file about episodes or frames could depend on."
-    unchanged = all(
-        one.episode.episode_index == at
-        and not one.episode.steps
-        and one.episode.features is one.episode.recording.origin.features
-        for at, one in enumerate(plan.episodes)
-    )
-    return not (
-        unchanged and len(plan.dataset.origins) == 1 and len(plan.episodes) == plan.dataset.origins[0].episode_count
-    )
+    origin, episodes = plan.dataset.origins[0], [one.episode for one in plan.episodes]
+    same_episodes = [episode.recording for episode in episodes] == list(origin.recordings)
+    changed = any(one.steps or one.new_tasks or one.episode_index != at for at, one in enumerate(episodes))
+    return changed or not same_episodes or len(plan.dataset.origins) > 1 or plan.features != origin.features
 
 # %% ../../../nbs/lib/formats/lerobot/other_files.ipynb #3c426332
 @dataclass

@@ -7,17 +7,20 @@ __all__ = ['Item', 'Skipped', 'survey_all', 'Plan', 'pack']
 import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import TypeVar
 
 from ...core.errors import DamagedError, Note
 from ...core.parallel import parallel_map
-from ...data.columns import Feature
+from ...data.columns import Feature, picture_shape
 from ...data.dataset import Dataset
 from ...data.episode import Episode
+from .features import with_picture_size
 from .survey import Surveyed, label_columns, survey
+from ...media.cameras import Size
 from ...media.index import VideoFormat
+from ...media.pixel_options import PixelOptions
 
 Item = TypeVar("Item")
 
@@ -54,7 +57,7 @@ class Plan:
     dataset: Dataset
     version: str
     episodes: Sequence[Surveyed]
-    reencode: bool = False
+    pixels: PixelOptions = field(default_factory=PixelOptions)
 
     @functools.cached_property
     def first_indexes(self) -> list[int]:
@@ -91,17 +94,28 @@ class Plan:
     @functools.cached_property
     def features(self) -> dict[str, Feature]:
         "The features that the version can hold: v2.1 readers fail on language columns."
-        features = self.dataset.features.items()
-        return {name: item for name, item in features if item["dtype"] != "language" or self.version == "v3.0"}
+        held = {
+            name: item
+            for name, item in self.dataset.features.items()
+            if item["dtype"] != "language" or self.version == "v3.0"
+        }
+        return held | {camera: with_picture_size(held[camera], *size) for camera, size in self.resized.items()}
+
+    @functools.cached_property
+    def resized(self) -> dict[str, Size]:
+        "The cameras whose size changes, and their new size."
+        shapes = {camera: picture_shape(self.dataset.features[camera]) for camera in self.dataset.cameras}
+        sizes = {camera: self.pixels.new_size(*shape[:2]) for camera, shape in shapes.items()}
+        return {camera: size for camera, size in sizes.items() if size != shapes[camera][:2]}
 
     @functools.cached_property
     def video_formats(self) -> dict[str, VideoFormat]:
-        "For each camera, the format that most of its frames already have."
+        "For each camera, the format that most of its frames already have, changed as was asked."
         frames: dict[str, Counter[VideoFormat]] = {}
         for one in self.episodes:
             for camera, footage in one.footage.items():
                 frames.setdefault(camera, Counter())[footage.format] += len(one.episode)
-        return {camera: counts.most_common(1)[0][0] for camera, counts in frames.items()}
+        return {camera: self.pixels.new_format(counts.most_common(1)[0][0]) for camera, counts in frames.items()}
 
     def target(self, one: Surveyed, camera: str) -> VideoFormat:
         "The format in which a clip is written: its own, unless that would mix codecs in a camera."
@@ -113,7 +127,7 @@ class Plan:
         footage = one.footage[camera]
         return (
             footage.stands_alone
-            and not (one.episode.steps or self.reencode)
+            and not (one.episode.steps or self.pixels.reencode)
             and self.target(one, camera) == footage.format
         )
 
@@ -128,7 +142,8 @@ class Plan:
         for name in self.dataset.features.keys() - self.features.keys():
             notes.append(Note("language-column", "v2.1 cannot hold language columns; they are left out", name))
         for camera, usual in self.video_formats.items():
-            if others := {one.footage[camera].format.codec for one in self.episodes} - {usual.codec}:
+            others = {one.footage[camera].format.codec for one in self.episodes} - {usual.codec}
+            if others and not self.pixels.codec:
                 notes.append(
                     Note("transcoded", f"Clips in {', '.join(sorted(others))} are re-encoded as {usual.codec}", camera)
                 )

@@ -15,7 +15,7 @@ from typing import Any
 
 from ...core.errors import DamagedError, Note, RobonbError
 from ...core.storage import file_stamp, read_json, read_jsonl, reading
-from ...data.columns import Feature, picture_shape, plain, to_numpy
+from ...data.columns import Feature, modality_camera, picture_shape, plain, to_numpy
 from ...data.dataset import Dataset
 from ...data.episode import Episode
 from ...data.spans import Span
@@ -56,7 +56,7 @@ class LeRobotOrigin:
         self.modality = read_json(root / layout.MODALITY) if (root / layout.MODALITY).exists() else None
         self.listed = read_entries(root, self.format)
         self.entries = [entry for entry in self.listed if entry["length"]]
-        self.episode_count = len(self.entries)
+        self.recordings: list[LeRobotRecording] = []
         self.data = DataFiles(root, self.info, self.entries)
         self.features, self.notes = self._column_features()
         cameras = [name for name, feature in self.features.items() if feature["dtype"] == "video"]
@@ -101,7 +101,7 @@ class LeRobotOrigin:
         if not absent:
             return
         views = (self.modality or {}).get("video") or {}
-        needed = {view.get("original_key") or f"observation.images.{name}" for name, view in views.items()}
+        needed = {modality_camera(name, view) for name, view in views.items()}
         present = [files for camera, files in self.videos.items() if camera not in absent]
         complete = any(all(path.exists() for entry in self.entries for path in files.paths(entry)) for files in present)
         if complete or any(feature["dtype"] == "image" for feature in self.features.values()):
@@ -262,13 +262,14 @@ def open_lerobot(root: Path) -> Dataset:
     discarded, splits = _discarded(origin), sorted(read_splits(origin.info).items(), key=lambda split: len(split[1]))
     keys = {key for entry in origin.entries for key in entry} - {"episode_index", "length", "tasks", "split"}
     other_keys = {key for key in keys if not POINTER_KEY.match(key)}
-    episodes, firsts = [], accumulate((entry["length"] for entry in origin.entries), initial=0)
+    firsts = accumulate((entry["length"] for entry in origin.entries), initial=0)
     for entry, first in zip(origin.entries, firsts, strict=False):
         number = entry["episode_index"]
         split = entry.get("split") or next((name for name, numbers in splits if number in numbers), "train")
         metadata = {key: value for key, value in entry.items() if key in other_keys}
         facts = entry["length"], first, entry["tasks"], number in discarded, str(split), metadata
-        episodes.append(Episode(LeRobotRecording(origin, entry, number, *facts), origin.features))
+        origin.recordings.append(LeRobotRecording(origin, entry, number, *facts))
+    episodes = [Episode(recording, origin.features) for recording in origin.recordings]
     info = {key: value for key, value in origin.info.items() if key not in _DERIVED_KEYS}
     notes = [replace(note, place=f"{root.name} {note.place}".strip()) for note in origin.notes]
     return Dataset(episodes, origin.fps, origin.features, [origin], info, origin.modality, notes)

@@ -15,7 +15,7 @@ from ...data.columns import to_numpy
 from ...data.dataset import Dataset
 from ...data.episode import Episode
 from ...data.source import TableSource
-from .annotations import with_spans
+from .annotations import with_spans, with_tasks
 from ...media.cameras import VideoClip
 from ...media.encode import frame_rate
 from ...media.index import VideoFormat
@@ -82,11 +82,11 @@ def _used_labels(episode: Episode, numbers: Mapping[str, Any], columns: Mapping[
 def _task_list(episode: Episode, kept: Mapping[str, Mapping[int, str]], stored: Mapping[str, Any]) -> list[str]:
     "The listed tasks, less those whose rows are all gone, plus any that the list forgot."
     texts = episode.recording.origin.labels["task"]
-    gone = {texts.get(number) for values in stored.values() for number in np.unique(values).tolist()}
+    numbers = {number for values in stored.values() for number in np.unique(values).tolist()}
+    gone = {episode.label("task", number) for number in numbers if number in texts}
     gone -= {text for labels in kept.values() for text in labels.values()}
-    return list(
-        dict.fromkeys([*(task for task in episode.recording.tasks if task not in gone), *kept["task_index"].values()])
-    )
+    listed = [task for task in episode.tasks if task not in gone]
+    return list(dict.fromkeys([*listed, *kept["task_index"].values()]))
 
 
 def _moved_metadata(episode: Episode) -> tuple[dict[str, Any], list[Note]]:
@@ -114,6 +114,7 @@ def survey(episode: Episode, columns: Mapping[str, str], every_column: bool = Fa
             footage[camera] = Footage.of(clip.take(rows) if episode.steps else clip, episode.fps)
         notes += remarks
     metadata, span_notes = _moved_metadata(episode)
+    metadata = with_tasks(metadata, episode.new_tasks)
     placed = [Note(note.code, note.text, place_of(episode)) for note in notes + span_notes]
     return Surveyed(
         episode, table, table.row_bytes(), footage, labels, tasks, metadata, placed, leaves_frames=bool(notes)

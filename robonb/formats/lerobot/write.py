@@ -23,6 +23,7 @@ from .plan import Plan, Skipped, survey_all
 from .read import open_lerobot
 from .scores import find_scores, write_scores
 from .write_meta import write_meta
+from ...media.pixel_options import PixelOptions
 
 # %% ../../../nbs/lib/formats/lerobot/write.ipynb #ca35921a
 @dataclass(frozen=True, repr=False)
@@ -126,7 +127,7 @@ def write_lerobot(
     version: str,
     *,
     skip_broken: bool,
-    reencode: bool,
+    pixels: PixelOptions,
     dry_run: bool,
     workers: int | None,
     executor: Executor | None,
@@ -135,7 +136,7 @@ def write_lerobot(
     for origin in dataset.origins:
         origin.require_unchanged()
     surveyed, skipped = survey_all(dataset, skip_broken, workers)
-    plan = Plan(dataset, version, surveyed, reencode)
+    plan = Plan(dataset, version, surveyed, pixels)
     _require_episodes(plan, skipped)
     if not destination.in_place:
         _require_no_linked_source(plan, destination.path)

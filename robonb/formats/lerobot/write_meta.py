@@ -159,15 +159,19 @@ def _provenance(execution: Execution) -> Iterator[dict[str, Any]]:
         episode, origin = one.episode, one.episode.recording.origin
         line = {"episode_index": at, "source": origin.root.name, "source_fingerprint": origin.fingerprint}
         line["source_episode"] = episode.episode_index
-        line["frames"] = [[run.start, run.stop] for run in runs(episode.rows)]
-        optional = {"timestamps": result["timestamps"], "earlier": episode.recording.history()}
+        line["frames"] = [[run.start, run.stop] for run in runs(episode.rows, episode.stride)]
+        optional = {
+            "stride": episode.stride > 1 and episode.stride,
+            "timestamps": result["timestamps"],
+            "earlier": episode.recording.history(),
+        }
         yield line | {key: value for key, value in optional.items() if value}
 
 
 def _entries(plan: Plan, with_split: bool) -> list[dict[str, Any]]:
     return [
         {"episode_index": at, "tasks": one.tasks, "length": len(one.episode), **one.metadata}
-        | ({"split": one.episode.recording.split} if with_split else {})
+        | ({"split": one.episode.split} if with_split else {})
         for at, one in enumerate(plan.episodes)
     ]
 
@@ -176,7 +180,7 @@ def write_meta(execution: Execution, root: Path) -> None:
     "Write everything under `meta/` that describes the staged files."
     plan, notes = execution.plan, execution.notes
     write_jsonl(root / layout.PROVENANCE, _provenance(execution))
-    if (splits := split_ranges([one.episode.recording.split for one in plan.episodes])) is None:
+    if (splits := split_ranges([one.episode.split for one in plan.episodes])) is None:
         notes.append(Note("scattered-split", "Splits are no longer ranges; each episode's `split` entry names its own"))
     entries, labels = _entries(plan, with_split=splits is None), dict(plan.label_numbers)
     if plan.version == "v3.0":

@@ -17,9 +17,10 @@ import pyarrow.parquet as pq
 
 from ...core.errors import DamagedError, located
 from ...data.camera_stats import measure_camera
-from ...data.columns import BOOKKEEPING, NUMERIC_DTYPES, from_numpy, plain, to_numpy
-from ...data.source import Keep, TableSource, apply_steps, kept_rows
+from ...data.columns import BOOKKEEPING, NUMERIC_DTYPES, from_numpy, picture_shape, plain, to_numpy
+from ...data.source import TableSource
 from ...data.stats import describe
+from ...data.steps import Keep, apply_steps, kept_rows
 from .annotations import remap_persistent
 from .table import ColumnType
 from ...media.cameras import SAMPLED_FRAMES, ImageList
@@ -100,6 +101,7 @@ class TableTask:
     types: Mapping[str, ColumnType]
     fps: float
     version: str
+    resized: tuple[str, ...] = ()  # image cameras, whose new size is in `types`
     suffix: ClassVar[str] = ".parquet"
 
     @property
@@ -137,6 +139,9 @@ class TableTask:
         columns["timestamp"] = pa.array((frames / self.fps).astype(self.types["timestamp"][0]))
         columns["frame_index"], columns["index"] = pa.array(frames), pa.array(frames + part.first_index)
         columns["episode_index"] = pa.array(np.full(len(table), part.episode_index))
+        for camera in self.resized:
+            with located(part.source.episode_index, camera):
+                columns[camera] = self._resized(plain(table[camera]), camera, part)
         timestamps = _off_grid(recorded, rows, part.source_fps)
         if "language_persistent" in columns and (part.steps or timestamps):
             columns["language_persistent"], lost = remap_persistent(
@@ -147,6 +152,13 @@ class TableTask:
         if self.types.get("next.done") == ("bool", (1,)) and stored["next.done"][-1].as_py():  # the end has moved
             columns["next.done"] = pa.array(np.append(to_numpy(table["next.done"])[:-1], True))
         return pa.table(columns), {"timestamps": timestamps, "lost_messages": lost}
+
+    def _resized(self, cells: pa.Array, camera: str, part: TablePart) -> pa.Array:
+        height, width = picture_shape({"shape": self.types[camera][1]})[:2]
+        images = ImageList(part.source.path, cells.field("bytes").to_pylist(), part.cameras_to_measure[camera])
+        return pa.StructArray.from_arrays(
+            [pa.array(images.resized((height, width))), cells.field("path")], ["bytes", "path"]
+        )
 
     def _measured(self, table: pa.Table, part: TablePart) -> dict[str, Any]:
         shapes = stats_shapes(self.types, self.version)
