@@ -122,3 +122,14 @@ def test_language_columns_follow_their_frames(tmp_path):
     older = rb.clean(root, tmp_path / "older", format="v2.1")
     assert "error" not in lerobot_reads("v2.1", [older])[0] and "cannot hold language" in older.notes[0]
     assert "language_events" in pq.read_schema(root / "data/chunk-000/file-000.parquet").names
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_chains_of_edits_on_real_data(tmp_path, version):
+    views = {}
+    for name, stride, pixels in [("v21_g1_av1_subset", 4, {"codec": "h264"}), ("v30_image_dtype", 2, {})]:
+        view = rb.open_dataset(REAL_DATA / name)[:2].drop_frames(lambda episode: episode["frame_index"] % 100 == 4)
+        view = view.split_at_gaps().resample(stride, "mean").relabel({0: "wave"})
+        views[rb.write_dataset(view, tmp_path / name, version, **pixels).path] = view
+    for found, view in zip(lerobot_reads(version, views, most=40), views.values(), strict=True):
+        assert_lerobot_sees(found, view)

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from fractions import Fraction
 
 import av
@@ -8,7 +9,6 @@ from helpers import CODECS, SPLICED, decode_all, packets
 from robonb.core.errors import DamagedError, OutputError
 from robonb.demo.numbered import paint_number, read_numbers, write_numbered_video
 from robonb.demo.recorder import record_video
-from robonb.media import index as index_module
 from robonb.media import splice as splice_module
 from robonb.media.decode import read_frames
 from robonb.media.index import index_video
@@ -90,12 +90,11 @@ def test_a_splice_that_fails_verification_is_reencoded(tmp_path, monkeypatch):
 
 def test_a_clip_without_headers_on_its_keyframes_is_never_accepted(tmp_path, monkeypatch):
     source = clip(tmp_path)
-    original = index_module.VideoIndex.read
 
-    def bare(index, wanted):
-        return ((at, data[len(index.missing_headers.get(at, b"")) :]) for at, data in original(index, wanted))
+    def join_bare(stretches, *rest):
+        join([(replace(index, missing_headers={}), packets) for index, packets in stretches], *rest)
 
-    monkeypatch.setattr(index_module.VideoIndex, "read", bare)
+    monkeypatch.setattr(splice_module, "join", join_bare)
     with pytest.raises(OutputError, match="cannot stand alone"):
         splice(source, np.arange(5, LENGTH), tmp_path / "cut.mp4", FPS)
     assert not (tmp_path / "cut.mp4").exists()

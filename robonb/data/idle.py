@@ -60,7 +60,7 @@ def idle_mask(
         idle[moving_until + 1 + margin :] = True
     if where == "all":
         for pause in _pauses(signals[head:moving_until], tolerance, shortest_pause):
-            idle[head + pause.start + 1 + margin : max(0, head + pause.stop - margin)] = True
+            idle[head + pause.start + 1 + margin : max(0, head + pause.stop - 1 - margin)] = True
     return idle
 
 # %% ../../nbs/lib/data/idle.ipynb #f0feab93

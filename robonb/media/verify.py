@@ -12,13 +12,14 @@ from pathlib import Path
 
 import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import Interpolation, VideoReformatter
 
 from ..core.errors import DamagedError
 from .decode import decode
 from .index import index_video
 from .ranges import Array
 
+_AVERAGING = Interpolation.AREA | Interpolation.FULL_CHR_H_INT | Interpolation.ACCURATE_RND  # else 2 levels off
 _MEAN_LIMIT, _PEAK_LIMIT = 2.5, 45  # grey levels between block means: above coding noise, below a wrong picture
 
 # %% ../../nbs/lib/media/verify.ipynb #c6b531fa
@@ -41,7 +42,7 @@ class Fingerprinter:
         row_bytes = luma.width * -(-frame.format.components[0].bits // 8)
         padded = np.asarray(luma).reshape(luma.height, -1)
         checksum = zlib.crc32(padded[:, :row_bytes].tobytes())
-        small = self.converter.reformat(frame, *self.size, "rgb24", interpolation="AREA", threads=1)
+        small = self.converter.reformat(frame, *self.size, "rgb24", interpolation=_AVERAGING, threads=1)
         return Fingerprint(checksum, small.to_ndarray()[..., 1].astype(np.int16))
 
 

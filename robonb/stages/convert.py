@@ -51,6 +51,12 @@ def episode_positions(dataset: Dataset, numbers: Numbers) -> list[int]:
         wanted += present
     return [position[number] for number in dict.fromkeys(wanted)]
 
+
+def _task_or_position(dataset: Dataset, key: int | str) -> int | str:
+    is_task = any(key in origin.labels["task"].values() for origin in dataset.origins)
+    # papermill turns the keys of a dictionary into text.
+    return episode_positions(dataset, key)[0] if str(key).isdecimal() and not is_task else key
+
 # %% ../../nbs/lib/stages/convert.ipynb #b22392b7
 @dataclass(frozen=True, repr=False)
 class ConvertResult:
@@ -132,9 +138,7 @@ def convert(
     "Write one or more datasets as a sound v2.1 or v3.0 dataset, with any edits made in the same pass."
     view = concat(open_inputs(dataset_path, dataset_list))
     if isinstance(relabel, dict):
-        relabel = {
-            episode_positions(view, key)[0] if isinstance(key, int) else key: text for key, text in relabel.items()
-        }
+        relabel = {_task_or_position(view, key): text for key, text in relabel.items()}
     view = view if relabel is None else view.relabel(relabel)
     excluded = set() if exclude_episodes is None else set(episode_positions(view, exclude_episodes))
     chosen = range(len(view)) if episodes is None else episode_positions(view, episodes)

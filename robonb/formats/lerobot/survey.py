@@ -19,7 +19,6 @@ from .annotations import with_spans, with_tasks
 from ...media.cameras import VideoClip
 from ...media.encode import frame_rate
 from ...media.index import VideoFormat
-from ...media.join import is_whole_file
 
 # %% ../../../nbs/lib/formats/lerobot/survey.ipynb #da34c467
 def label_columns(dataset: Dataset) -> dict[str, str]:
@@ -47,7 +46,7 @@ class Footage:
     @classmethod
     def of(cls, clip: VideoClip, fps: float) -> "Footage":
         index, alone = clip.index, clip.stands_alone
-        whole = alone and is_whole_file([(index, clip.frames[0])], frame_rate(fps))
+        whole = alone and len(clip) == len(index) and index.on_grid(frame_rate(fps))
         return cls(clip, index.format, alone, whole, index.has_audio, int(index.sizes[clip.packets].sum()))
 
 

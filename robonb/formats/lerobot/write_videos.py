@@ -15,7 +15,7 @@ from ...data.camera_stats import CameraStats, measure_camera
 from ...media.cameras import VideoClip
 from ...media.encode import frame_rate
 from ...media.index import VideoFormat
-from ...media.join import copy_stretches
+from ...media.join import join
 from ...media.ranges import expand
 from ...media.splice import splice
 
@@ -86,4 +86,4 @@ class JoinTask:
         if self.whole_file:
             shutil.copyfile(self.clips[0].path, path)
         else:
-            copy_stretches([(clip.index, clip.frames[0]) for clip in self.clips], path, frame_rate(self.fps))
+            join([(clip.index, clip.frames[0]) for clip in self.clips], path, frame_rate(self.fps))

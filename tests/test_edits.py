@@ -1,0 +1,266 @@
+"""Views that relabel, resample, trim and split, and the convert job."""
+
+import numpy as np
+import pytest
+from helpers import (
+    CAMERA,
+    CODECS,
+    POSE,
+    VERSIONS,
+    assert_holds,
+    contents,
+    dataset_in,
+    editing,
+    numbers_of,
+    packets,
+    read_lines,
+    read_meta,
+    stored_episodes,
+    stored_rows,
+    stored_tasks,
+    video_path,
+    with_dropouts,
+)
+from jobs import last_line, run_job
+from test_rewrite import add_column, encoded, without
+
+import robonb as rb
+from robonb.data.idle import idle_mask
+from robonb.demo.numbered import numbered_dataset, paint_number, read_numbers
+from robonb.stages import convert as convert_module
+
+WRIST = "observation.images.wrist"
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_converting_either_way_keeps_the_extras_and_the_source(tmp_path, version):
+    root = dataset_in(next(other for other in VERSIONS if other != version), tmp_path / "in")
+    (root / "meta/modality.json").write_text('{"video": {"top": {}}}')
+    before, result = contents(root), rb.convert(root, format=version)
+    assert_holds(tmp_path / "in_converted", numbers_of([12, 20, 16]), ["pick", "place", "pick"])
+    assert read_meta(result)["codebase_version"] == version and read_meta(result, "modality") == {"video": {"top": {}}}
+    assert contents(root) == before and not result.episodes["reencoded"].any()
+
+
+@pytest.mark.parametrize(
+    ("choice", "kept"),
+    [
+        ({"episodes": 3}, [3]),
+        ({"episodes": [4, 0]}, [4, 0]),
+        ({"episodes": "[1, 2]"}, [1, 2]),
+        ({"episodes": " 0 - 2;4 "}, [0, 1, 2, 4]),
+        ({"episodes": "0:5", "exclude_episodes": "1-3"}, [0, 4]),
+        ({"exclude_episodes": 0}, [1, 2, 3, 4]),
+    ],
+)
+def test_episodes_as_they_are_typed(tmp_path, choice, kept):
+    result = rb.convert(numbered_dataset(tmp_path / "in", [2] * 5, cameras=[]), **choice)
+    assert_holds(result, [numbers_of([2] * 5)[at] for at in kept])
+
+
+def test_choosing_cameras(tmp_path):
+    root = numbered_dataset(tmp_path / "in", cameras=[CAMERA, WRIST])
+    add_column(
+        root, "photo", {"dtype": "image", "shape": [64, 96, 3]}, lambda ns: encoded(list(map(paint_number, ns)), "png")
+    )
+    (root / "meta/modality.json").write_text(
+        '{"video": {"top": {}, "hand": {"original_key": "observation.images.wrist"}}}'
+    )
+    video_path(root, 1).unlink()
+    result = rb.convert(root, cameras="wrist")
+    assert_holds(result, numbers_of([12, 20, 16]))
+    assert rb.open_dataset(result).cameras == [WRIST] and "photo" not in stored_rows(result).column_names
+    assert list(read_meta(result, "modality")["video"]) == ["hand"] and result.notes == []
+
+
+def test_relabelling(tmp_path):
+    root = numbered_dataset(tmp_path / "in", [2, 2, 2], cameras=[])
+    with editing(root / "meta/episodes.jsonl") as lines:
+        lines[0]["action_config"] = [{"start_frame": 0, "end_frame": 2, "action_text": "pick"}]
+    dataset = rb.open_dataset(root)
+    views = {
+        ("place", "pick", "place"): dataset.relabel({"pick": "place", "place": "pick"}),
+        ("c", "place", "c"): dataset.relabel({"pick": "b"}).relabel({"b": "c"}),
+        ("x", "x", "x"): dataset.relabel("x"),
+        ("pick", "place", "last"): dataset.relabel({-1: "last"}),
+        ("pick 0", "place 1", "pick 2"): dataset.relabel(lambda episode: f"{episode.task} {episode.episode_index}"),
+    }
+    for at, (tasks, view) in enumerate(views.items()):
+        assert tuple(episode.task for episode in view) == tuple(view.episodes["task"]) == tasks
+        result = rb.write_dataset(view, tmp_path / str(at), VERSIONS[at % 2])
+        assert_holds(result, numbers_of([2, 2, 2]), tasks)
+        assert sorted(stored_tasks(result)) == sorted(set(tasks))
+        assert [one["tasks"] for one in stored_episodes(result)] == [[task] for task in tasks]
+        assert stored_episodes(result)[0]["action_config"][0]["action_text"] == tasks[0]
+
+
+def test_resampling_keeps_the_distance_that_delta_actions_cover(tmp_path):
+    random = np.random.default_rng(0)
+    columns = {"delta": random.normal(size=(40, 2)), "next.reward": np.eye(40)[8], "next.success": np.arange(40) == 38}
+    dataset = rb.open_dataset(numbered_dataset(tmp_path / "in", [40], columns=[columns], fps=60))
+    for trial in range(12):
+        gone = random.choice([0, 3, 4, 17, 18, 25, 39], 3)
+        view, kept = dataset.drop_frames(without(gone)), np.setdiff1d(np.arange(40), gone)
+        for stride in random.integers(1, 4, 2):
+            view = view.resample(stride, {"action": "first", "delta": ["sum", "last"]})
+        result = rb.write_dataset(view, tmp_path / str(trial), VERSIONS[trial % 2])
+        [episode], rows = rb.open_dataset(result), view[0].rows
+        assert_holds(result, [rows.tolist()])
+        groups = np.split(kept, np.searchsorted(kept, rows[1:]))
+        assert all(np.ptp(group) == len(group) - 1 < view[0].stride for group in groups)
+        assert np.allclose(
+            episode["delta"], [[columns["delta"][group, 0].sum(), columns["delta"][group[-1], 1]] for group in groups]
+        )
+        assert episode["next.reward"].sum() == episode["next.success"].sum() == 1
+        assert np.isclose(episode.fps, 60 / view[0].stride) and np.isclose(
+            episode.camera("top").index.rate, episode.fps
+        )
+        [line] = read_lines(result.path / "meta/provenance.jsonl")
+        assert [row for span in line["frames"] for row in range(*span, line.get("stride", 1))] == rows.tolist()
+
+
+def test_splitting_at_gaps_moves_annotations_into_the_pieces(tmp_path):
+    root, kept = with_dropouts(tmp_path / "in")
+    with editing(root / "meta/episodes.jsonl") as lines:
+        lines[0]["sub_tasks"] = [{"start": 5, "end": 20, "text": "lift"}]
+    result = rb.clean(root, split_at_gaps=True)
+    assert_holds(result, [kept[0][:10], kept[0][10:], kept[1], kept[2]], ["pick", "pick", "place", "pick"])
+    spans = [(span["start"], span["end"]) for one in stored_episodes(result)[:2] for span in one["sub_tasks"]]
+    assert spans == [(5, 10), (0, 3)] and result.episodes["kept"].tolist() == [33, 30, 31]
+
+
+def test_a_validation_split_is_seeded_and_keeps_pieces_together(tmp_path):
+    root = numbered_dataset(tmp_path / "in", [5] * 10, cameras=[])
+    pieces = rb.open_dataset(root).drop_frames(without([2])).split_at_gaps()
+    held_out = [frozenset(pieces.split(0.3, seed)[1].episodes["episode_index"]) for seed in (0, 0, 1, 2)]
+    train, val = pieces.split(0.3)
+    assert held_out[0] == held_out[1] and len(set(held_out)) > 1 and (len(train), len(val)) == (14, 6)
+    assert not held_out[0] & set(train.episodes["episode_index"])
+    result = rb.convert(root, val_fraction=0.3)
+    assert_holds(result.output_path / "val", [numbers_of([5] * 10)[at] for at in sorted(held_out[0])])
+    assert read_meta(result.output_path / "val")["splits"] == {"val": "0:3"}
+
+
+def test_a_split_that_was_interrupted_between_its_parts_can_be_run_again(tmp_path, monkeypatch):
+    root = numbered_dataset(tmp_path / "in", cameras=[])
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(
+            convert_module,
+            "write_dataset",
+            lambda part, path, **more: 1 / (path.name == "train") and rb.write_dataset(part, path),
+        )
+        rb.convert(root, val_fraction=0.3)
+    assert sorted(path.name for path in rb.convert(root, val_fraction=0.3).output_path.iterdir()) == ["train", "val"]
+    with pytest.raises(rb.OutputError, match="overwrite=True"):
+        rb.convert(root, val_fraction=0.3)
+
+
+@pytest.mark.parametrize("source", ["av1-gop-2", "h264-full-range", "h264-10-bit", "mpeg4"])
+@pytest.mark.parametrize("codec", ["h264", "av1", "hevc"])
+def test_transcoding_and_resizing_keep_frames_and_levels(tmp_path, source, codec):
+    root = numbered_dataset(tmp_path / "in", [9], **CODECS[source])
+    add_column(
+        root, "photo", {"dtype": "image", "shape": [64, 96, 3]}, lambda ns: encoded(list(map(paint_number, ns)), "png")
+    )
+    result = rb.convert(root, codec=codec, height=128)
+    assert_holds(result, numbers_of([9]))
+    before, after = rb.open_dataset(root), rb.open_dataset(result)
+    assert not after.notes and read_meta(result)["features"][CAMERA]["info"]["video.codec"] == codec
+    for camera in (CAMERA, "photo"):
+        pictures = after[0].frames(camera)
+        assert pictures.shape == (9, 128, 192, 3) and read_numbers(pictures) == list(range(9))
+        assert np.abs(pictures[:, 1::2, 1::2].astype(int) - before[0].frames(camera)).mean() < 5
+        assert abs(pictures.std() - before[0].frames(camera).std()) < 4
+
+
+def test_a_clip_already_in_the_codec_is_copied(tmp_path):
+    root = numbered_dataset(tmp_path / "in")
+    assert packets(video_path(rb.convert(root, codec="H.264", width=96).output_path, 0)) == packets(video_path(root, 0))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"episodes": "2-5"}, "numbered 0 to 2"),
+        ({"episodes": "0-999999999"}, "numbered 0 to 2"),
+        ({"episodes": "first"}, "not an episode number"),
+        ({"exclude_episodes": "0-2"}, "No episode is left"),
+        ({"cameras": "top,side"}, "Unknown camera 'side'"),
+        ({"relabel": {"pik": "lift"}}, "Did you mean 'pick'"),
+        ({"relabel": ""}, "not empty"),
+        ({"stride": 2}, "Say with `actions`"),
+        ({"stride": 2, "actions": "add"}, "Unknown rule 'add'"),
+        ({"stride": 2, "actions": "sum,sum,last"}, "2 dimensions, but 3 rules"),
+        ({"val_fraction": 20}, "between 0 and 1"),
+        ({"val_fraction": 0.2, "in_place": True}, "cannot work in place"),
+        ({"codec": "vp8"}, "Unknown codec"),
+        ({"height": 49, "width": 65}, "does not take 65x49"),
+        ({"height": 100_000}, "from 1 to 8192"),
+    ],
+)
+def test_bad_edits_are_explained(tmp_path, arguments, message):
+    root = numbered_dataset(tmp_path / "in")
+    with pytest.raises(rb.RobonbError, match=message):
+        rb.convert(root, **arguments)
+    assert not (tmp_path / "in_converted").exists()
+
+
+def test_convert_from_a_terminal(tmp_path):
+    numbered_dataset(tmp_path / "in")
+    edits = ["-p", "episodes", "1-2", "-p", "stride", "2", "-p", "actions", "first,mean", "-y", "relabel: {2: lift}"]
+    code, shown, _ = run_job("convert", tmp_path, "-p", "dataset_path", "in", "-p", "format", "v3.0", *edits)
+    assert code == 0 and "Wrote 2 episodes (18 frames) as LeRobot v3.0" in shown
+    assert_holds(
+        tmp_path / "in_converted", [numbers[::2] for numbers in numbers_of([12, 20, 16])[1:]], ["place", "lift"]
+    )
+    code, shown, _ = run_job("convert", tmp_path, "-p", "dataset_path", "in")
+    assert code == 1 and "overwrite=True" in last_line(shown)
+
+
+def waiting_robot(root, **settings):
+    """12 idle frames at the start, middle and end; an episode that is idle throughout; a joint that only jitters."""
+    joint, random = np.r_[[0] * 12, 1:13, [13] * 12, 14:26, [26] * 12] * 100.0, np.random.default_rng(0)
+    states = [
+        np.stack([signal, np.zeros(60)], 1) + random.normal(0, [1, 0.001], (60, 2)) for signal in (joint, joint * 0)
+    ]
+    root = numbered_dataset(
+        root, [60, 60], columns=[{"observation.state": state, "target": state} for state in states], **settings
+    )
+    with editing(root / "meta/episodes.jsonl") as lines:
+        lines[0]["action_config"] = [{"start_frame": 12, "end_frame": 48, "action_text": "pick"}]
+    return root
+
+
+@pytest.mark.parametrize("codec", ["h264", "av1-gop-2"])
+@pytest.mark.parametrize(
+    ("where", "kept"),
+    [("start", np.r_[8:60]), ("end", np.r_[:52]), ("both", np.r_[8:52]), ("all", np.r_[8:28, 32:52])],
+)
+def test_trimming_idle_frames(tmp_path, codec, where, kept):
+    root = waiting_robot(tmp_path / "in", cameras=[CAMERA, WRIST], **CODECS[codec])
+    result = rb.clean(root, trim_idle=where, action_keys="target")
+    assert_holds(result, [kept.tolist()])
+    assert (result.counters["idle_frames"], result.counters["episodes_dropped"]) == (120 - len(kept), 1)
+    [span] = stored_episodes(result)[0]["action_config"]
+    assert kept[[span["start_frame"], span["end_frame"]]].tolist() == [12, 48]
+    assert read_meta(result, "stats")["frame_index"]["max"] == [len(kept) - 1]
+
+
+def test_idle_frames_stay_by_default_and_a_steady_velocity_is_not_idle(tmp_path):
+    assert rb.clean(waiting_robot(tmp_path / "a"), trim_idle="off").counters["frames_removed"] == 0
+    columns = {"observation.state": np.arange(40.0), "velocity": np.ones(40), POSE: np.ones(40)}
+    root = numbered_dataset(tmp_path / "b", [40], cameras=[], columns=[columns])
+    assert rb.clean(root, trim_idle="all", action_keys="velocity").counters["frames_removed"] == 0
+
+
+def test_no_idle_cut_hides_a_movement():
+    random = np.random.default_rng(0)
+    for _ in range(300):
+        speeds = np.repeat(random.choice([0, 0, 0.02, 0.3, 5], (6, 2)), random.integers(1, 40, 6), axis=0)
+        signals, margin = np.cumsum(speeds, axis=0), int(random.integers(0, 4))
+        idle = idle_mask(signals, np.ones(2), "all", margin, shortest_pause=5)
+        kept = np.flatnonzero(~idle)
+        for before, after in zip([0, *kept], [*kept, len(signals) - 1], strict=True):
+            assert not idle[before : after + 1].any() or np.ptp(signals[before : after + 1], axis=0).max() <= 1
+        ends = [idle_mask(signals, np.ones(2), where, margin) for where in ("start", "end", "both")]
+        assert ((ends[0] | ends[1]) == ends[2]).all() and not (ends[2] & ~idle).any()
