@@ -1,6 +1,7 @@
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import (
     CAMERA,
@@ -150,13 +151,13 @@ def test_a_merge_joins_tasks_by_text_across_versions_and_codecs(tmp_path, versio
 def test_a_merge_remaps_annotation_columns(tmp_path):
     for name, tasks in [("a", ["pour", "valid"]), ("b", ["valid", "stir"])]:
         valid = np.full(3, tasks.index("valid"))
-        columns = {"annotation.human.validity": valid, "verdict": valid, "annotation.stars": valid}
+        columns = {"annotation.human.validity": valid, "verdict": valid, "annotation.human.success": valid}
         root = numbered_dataset(tmp_path / name, [3, 3], tasks, columns=[columns] * 2)
         (root / "meta/modality.json").write_text('{"annotation": {"verdict": {"original_key": "verdict"}}}')
     result = rb.clean(tmp_path / "*", tmp_path / "out")
     rows = stored_rows(result).to_pydict()
     assert rows["annotation.human.validity"] == rows["verdict"] == [1] * 12
-    assert rows["annotation.stars"] == [1] * 6 + [0] * 6 and "annotation.stars" in result.notes[-1]
+    assert rows["annotation.human.success"] == [1] * 6 + [0] * 6 and "annotation.human.success" in result.notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -249,6 +250,32 @@ def test_overwrite_replaces_an_earlier_output_whole(tmp_path):
     rb.clean(root)
     assert_holds(rb.clean(root, overwrite=True, format=3.0), kept)
     assert len(list(tmp_path.iterdir())) == 2 and not (tmp_path / "in_cleaned/meta/tasks.jsonl").exists()
+
+
+def test_overwrite_spares_what_robonb_did_not_write(tmp_path):
+    root, _ = with_dropouts(tmp_path / "in")
+    (root / "README.md").write_text("carried")
+    output = rb.clean(root).output_path
+    added = contents(numbered_dataset(output / "tuesday", [2]))
+    assert contents(rb.clean(root, overwrite=True).written.removed_path / "tuesday") == added
+    assert len(contents(tmp_path)) == len(contents(root)) + len(contents(output)) + len(added)
+    rb.clean(root, in_place=True)
+    with pytest.raises(rb.OutputError, match="never replaced"):
+        rb.clean(output, root, overwrite=True)
+
+
+def test_in_place_deletes_nothing_behind_a_link(tmp_path):
+    root, kept = with_dropouts(tmp_path / "in")
+    (root / "videos").rename(tmp_path / "elsewhere")
+    (root / "videos").symlink_to(tmp_path / "elsewhere")
+    (root / "meta/subtasks.parquet").write_bytes(table := subtask_table())
+    before = contents(tmp_path / "elsewhere")
+    assert_holds(rb.clean(root, in_place=True), kept)
+    assert contents(tmp_path / "elsewhere") == before and (root / "meta/subtasks.parquet").read_bytes() == table
+
+
+def subtask_table():
+    return pd.DataFrame({"subtask_index": [0]}, ["reach"]).to_parquet()
 
 
 def truncate(path):

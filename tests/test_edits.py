@@ -27,7 +27,6 @@ from test_rewrite import add_column, encoded, without
 import robonb as rb
 from robonb.data.idle import idle_mask
 from robonb.demo.numbered import numbered_dataset, paint_number, read_numbers
-from robonb.stages import convert as convert_module
 
 WRIST = "observation.images.wrist"
 
@@ -141,21 +140,55 @@ def test_a_validation_split_is_seeded_and_keeps_pieces_together(tmp_path):
     assert read_meta(result.output_path / "val")["splits"] == {"val": "0:3"}
 
 
-def test_a_split_that_was_interrupted_between_its_parts_can_be_run_again(tmp_path, monkeypatch):
-    root = numbered_dataset(tmp_path / "in", cameras=[])
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(
-            convert_module,
-            "write_dataset",
-            lambda part, path, **more: 1 / (path.name == "train") and rb.write_dataset(part, path),
-        )
-        rb.convert(root, val_fraction=0.3)
-    assert sorted(path.name for path in rb.convert(root, val_fraction=0.3).output_path.iterdir()) == ["train", "val"]
+def test_the_parts_of_a_split_are_replaced_together_or_not_at_all(tmp_path):
+    root = numbered_dataset(tmp_path / "in", [5] * 6)
+    output = rb.convert(root, val_fraction=0.3).output_path
+    before = contents(output)
     with pytest.raises(rb.OutputError, match="overwrite=True"):
-        rb.convert(root, val_fraction=0.3)
+        rb.convert(root, val_fraction=0.3, seed=1)
+    held_out = rb.open_dataset(root).split(0.3, seed=1)[1][0].episode_index
+    with editing(root / f"data/chunk-000/episode_00000{held_out}.parquet") as columns:
+        del columns["action"]
+    with pytest.raises(rb.DamagedError):
+        rb.convert(root, val_fraction=0.3, seed=1, overwrite=True)
+    assert contents(output) == before
+    result = rb.convert(root, val_fraction=0.3, seed=1, overwrite=True, skip_broken=True)
+    assert len(result.episodes) == 5 and sorted(path.name for path in tmp_path.iterdir()) == ["in", "in_converted"]
 
 
-@pytest.mark.parametrize("source", ["av1-gop-2", "h264-full-range", "h264-10-bit", "mpeg4"])
+def test_pieces_that_an_earlier_job_made_stay_on_one_side(tmp_path):
+    pieces = rb.clean(with_dropouts(tmp_path / "in", [9] * 6, [(4, 5)] * 6, cameras=[])[0], split_at_gaps=True)
+    for seed in range(5):
+        sides = [
+            {episode["action"][0, 0] // 1000 for episode in side} for side in rb.open_dataset(pieces).split(0.3, seed)
+        ]
+        assert not sides[0] & sides[1]
+
+
+def test_relabelling_does_not_get_in_the_way_of_skipping(tmp_path):
+    root = numbered_dataset(tmp_path / "in", [2, 2], cameras=[])
+    (root / "data/chunk-000/episode_000001.parquet").write_bytes(b"")
+    assert_holds(rb.convert(root, relabel="x", skip_broken=True), [[0, 1]], ["x"])
+    assert_holds(
+        rb.convert(root, tmp_path / "b", relabel='{"pick": "y"}', exclude_episodes=np.array([1])), [[0, 1]], ["y"]
+    )
+
+
+def test_no_action_column_is_sampled_without_a_rule(tmp_path):
+    dataset = rb.open_dataset(
+        numbered_dataset(tmp_path / "in", [4], cameras=[], columns=[{"action.delta": np.ones(4)}])
+    )
+    assert dataset.resample(2, "sum")[0]["action.delta"].tolist() == [2, 2]
+    with pytest.raises(rb.ParameterError, match="how action combines"):
+        dataset.resample(2, "sum", action_keys="action.delta")
+
+
+def test_a_mask_from_a_sorted_table_selects_by_its_index(tmp_path):
+    dataset = rb.open_dataset(numbered_dataset(tmp_path / "in", cameras=[]))
+    assert list(map(len, dataset.select(dataset.episodes.sort_values("length").length > 17))) == [20]
+
+
+@pytest.mark.parametrize("source", ["av1-gop-2", "h264-full-range", "h264-10-bit", "h264-444", "mpeg4"])
 @pytest.mark.parametrize("codec", ["h264", "av1", "hevc"])
 def test_transcoding_and_resizing_keep_frames_and_levels(tmp_path, source, codec):
     root = numbered_dataset(tmp_path / "in", [9], **CODECS[source])
@@ -166,6 +199,8 @@ def test_transcoding_and_resizing_keep_frames_and_levels(tmp_path, source, codec
     assert_holds(result, numbers_of([9]))
     before, after = rb.open_dataset(root), rb.open_dataset(result)
     assert not after.notes and read_meta(result)["features"][CAMERA]["info"]["video.codec"] == codec
+    assert after[0].camera(CAMERA).index.format.pix_fmt in ("yuv420p", "yuvj420p")
+    assert_holds(rb.convert(root, tmp_path / "same size", codec=codec), numbers_of([9]))
     for camera in (CAMERA, "photo"):
         pictures = after[0].frames(camera)
         assert pictures.shape == (9, 128, 192, 3) and read_numbers(pictures) == list(range(9))
@@ -183,6 +218,9 @@ def test_a_clip_already_in_the_codec_is_copied(tmp_path):
     [
         ({"episodes": "2-5"}, "numbered 0 to 2"),
         ({"episodes": "0-999999999"}, "numbered 0 to 2"),
+        ({"exclude_episodes": [False, False, True]}, "'False' is not an episode number"),
+        ({"exclude_episodes": ""}, "empty string"),
+        ({"relabel": "{pick: lift}"}, "looks like a dictionary"),
         ({"episodes": "first"}, "not an episode number"),
         ({"exclude_episodes": "0-2"}, "No episode is left"),
         ({"cameras": "top,side"}, "Unknown camera 'side'"),
@@ -251,6 +289,24 @@ def test_idle_frames_stay_by_default_and_a_steady_velocity_is_not_idle(tmp_path)
     columns = {"observation.state": np.arange(40.0), "velocity": np.ones(40), POSE: np.ones(40)}
     root = numbered_dataset(tmp_path / "b", [40], cameras=[], columns=[columns])
     assert rb.clean(root, trim_idle="all", action_keys="velocity").counters["frames_removed"] == 0
+
+
+@pytest.mark.parametrize("kind", ["one glitch", "slow ramp", "state under another name"])
+def test_motion_is_not_taken_for_idleness(tmp_path, kind):
+    signals = [np.arange(900.0) if kind == "slow ramp" else np.sin(np.arange(900) / 9) for _ in range(3)]
+    signals[0][300] += 999 * (kind == "one glitch")
+    root = numbered_dataset(
+        tmp_path / "in",
+        [900] * 3,
+        cameras=[],
+        columns=[{"observation.state": x, "action": np.ones(900)} for x in signals],
+    )
+    if kind == "state under another name":
+        for path in root.glob("data/*/*"):
+            with editing(path) as columns:
+                columns["observation.position"] = columns.pop("observation.state")
+    for episode in rb.open_dataset(root):
+        assert not rb.idle_frames(episode, "all")[40:-40].any()
 
 
 def test_no_idle_cut_hides_a_movement():

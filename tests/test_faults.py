@@ -8,6 +8,7 @@ import resource
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from helpers import assert_holds, contents, video_path, with_dropouts
@@ -102,6 +103,25 @@ def test_a_rerun_reuses_finished_clips_unless_their_source_changed(tmp_path, mon
     monkeypatch.setattr(write_videos, "splice", lambda index, *rest: spliced.append(index.path) or splice(index, *rest))
     assert_holds(rb.clean(root), kept)
     assert spliced == [video_path(root, 2)]
+
+
+@pytest.mark.parametrize("dying", ["rename", "unlink"])
+def test_an_edit_in_place_is_not_made_twice_after_an_interrupted_swap(tmp_path, monkeypatch, dying):
+    root, _ = with_dropouts(tmp_path / "monday")
+    original = getattr(Path, dying)
+
+    def die_in_the_swap(path, *arguments, **options):
+        if (tmp_path / ".monday.partial/old").exists():
+            raise KeyboardInterrupt
+        return original(path, *arguments, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, dying, die_in_the_swap)
+        rb.convert(root, in_place=True, exclude_episodes=0)
+    assert len(rb.convert(tmp_path / "*day", tmp_path / "week", dry_run=True).episodes) == 2
+    with pytest.raises(rb.OutputError, match="had already rewritten"):
+        rb.convert(root, in_place=True, exclude_episodes=0)
+    assert len(rb.open_dataset(root)) == 2 and list(tmp_path.iterdir()) == [root]
 
 
 def test_a_second_writer_is_refused(tmp_path):

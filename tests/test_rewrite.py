@@ -250,6 +250,25 @@ def test_annotations_point_at_the_same_frames(tmp_path, version):
     assert read_meta(result)["lab"] == {"room": 4} and len(result.notes) == 2
 
 
+def test_a_deep_image_that_is_not_declared_as_depth(tmp_path):
+    root = numbered_dataset(tmp_path / "in", [4, 4], cameras=[], columns=[{"next.done": np.arange(4) // 3}] * 2)
+    add_column(
+        root,
+        "range",
+        {"dtype": "image", "shape": [8, 8, 3]},
+        lambda ns: encoded([np.full((8, 8), 700, np.uint16) for _ in ns], "png"),
+    )
+    with editing(root / "meta/episodes_stats.jsonl") as lines:
+        lines[1]["stats"]["range"] = dict.fromkeys(["min", "max", "mean"], [[[1.0]]] * 3) | {
+            "std": [[[0.0]]] * 3,
+            "count": [4],
+        }
+    view = rb.open_dataset(root).drop_frames(lambda episode: episode["index"] == 3)
+    result = rb.write_dataset(view, tmp_path / "out", "v3.0")
+    assert read_meta(result, "stats")["range"]["mean"] == [[[700]]]
+    assert stored_rows(result)["next.done"].to_pylist() == [0, 0, 1, 0, 0, 0, 1]
+
+
 def test_subtasks_are_joined_by_text(tmp_path):
     parts = []
     for name, texts in [("a", ["reach", "lift"]), ("b", ["lift", "drop"])]:
@@ -272,12 +291,15 @@ def test_validation_episodes_stay_validation_episodes(tmp_path):
 
 def test_other_files_are_carried_or_named(tmp_path):
     root = numbered_dataset(tmp_path / "in")
-    kept = {"README.md": "episode_index", ".gitattributes": "", "meta/calibration/top.json": "{}"}
+    kept = {"README.md": "episode_index", ".gitattributes": "", "meta/calibration/cam0.json": "{}"}
     stale = {
         "meta/relative_stats.json": "{}",
         "latents/chunk-000/a.pth": "",
         "meta/ratings.csv": "episode_index,stars",
         "audio/episode_000001.wav": "",
+        "meta/labels.csv": "episode,success",
+        "meta/success.json": '{"0": true}',
+        **{f"labels/traj{at}.h5": "" for at in range(3)},
         "meta/temporal_proportions_dense.json": "{}",
     }
     junk = {
@@ -295,7 +317,8 @@ def test_other_files_are_carried_or_named(tmp_path):
     assert set(contents(rb.write_dataset(rb.open_dataset(root), tmp_path / "same").path)) & others == {*kept, *stale}
     result = rb.write_dataset(rb.open_dataset(root).drop_frames(without([0])), tmp_path / "cut")
     assert set(contents(result.path)) & others == set(kept)
-    assert all(name.split("/")[0] in str(result) for name in others - set(kept))
+    named = " ".join(note.place for note in result.remarks)
+    assert all(f"in/{name.split('/')[0]}" in named for name in others - set(kept))
 
 
 def test_tasks_run_in_other_processes_and_are_small(tmp_path):

@@ -43,8 +43,8 @@ def _sync(*paths: Path) -> None:
 
 
 def _delete_only(root: Path, expendable: Collection[str]) -> None:
-    for name in expendable:
-        (root / name).unlink(missing_ok=True)
+    for name in set(walk_files(root)).intersection(expendable):  # never through a link to a folder
+        (root / name).unlink()
     for parent, _, _ in os.walk(root, topdown=False):
         with suppress(OSError):  # folders that still hold something stay
             os.rmdir(parent)
@@ -62,13 +62,20 @@ class Stage:
         self.work, self.new, self.old = self.folder / "work", self.folder / "new", self.folder / "old"
         self.journal = self.folder / "swap.json"
 
-    def publish(self, expendable: Collection[str]) -> Path | None:
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with _explained(self.output):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.folder / "lock", timeout=0):
+                yield
+
+    def publish(self, expendable: Collection[str], in_place: bool = False) -> Path | None:
         "Move `new` into place. Returns the folder that keeps the replaced files that were not `expendable`."
         replacing = self.output.exists()
         if replacing:  # the new data must be on the disk before the old is deleted
             _sync(*(self.new / name for name in walk_files(self.new)), *(Path(p) for p, _, _ in os.walk(self.new)))
             shutil.copymode(self.output, self.new)
-        write_json(self.journal, {"expendable": sorted(expendable)})
+        write_json(self.journal, {"expendable": sorted(expendable), "in_place": in_place})
         if replacing:
             _sync(self.journal, self.folder)
             self.output.rename(self.old)
@@ -79,17 +86,12 @@ class Stage:
         "Whether a run died after it had begun to move folders."
         return self.journal.exists() and (self.old.exists() or not self.new.exists())
 
-    def reserve(self) -> None:
-        "Create the folder ahead of time, as a sign that `output` is still to come."
-        with _explained(self.output):
-            self.folder.mkdir(parents=True, exist_ok=True)
-
     def recover(self) -> None:
-        "Finish a swap that had begun to move folders, and forget one that had not."
+        "Finish a swap that had begun to move folders."
         if self.was_interrupted:
             self._finish_swap()
+            shutil.rmtree(self.work, ignore_errors=True)
             self.recovered = True
-        self.journal.unlink(missing_ok=True)
 
     def _finish_swap(self) -> Path | None:
         if self.new.exists():
@@ -108,9 +110,9 @@ class Stage:
 def staging(output: Path) -> Iterator[Stage]:
     "Lock the stage of `output`. If the block fails, finished work stays for a rerun."
     stage = Stage(output)
-    stage.reserve()
-    with _explained(output), FileLock(stage.folder / "lock", timeout=0):
+    with stage.locked():
         stage.recover()
+        stage.journal.unlink(missing_ok=True)
         if stage.new.exists():
             shutil.rmtree(stage.new)
         try:
@@ -125,6 +127,9 @@ def staging(output: Path) -> Iterator[Stage]:
 
 def finish_interrupted_swap(output: Path) -> None:
     "Make `output` whole before it is read, if a run died while swapping it."
-    if output.name and Stage(output).old.exists():
-        with staging(output):
-            pass
+    if output.name and (stage := Stage(output)).old.exists():
+        with stage.locked():
+            stage.recover()
+            # In place the journal stays, to tell a rerun that its edit has already been made.
+            if stage.recovered and not read_json(stage.journal)["in_place"]:
+                shutil.rmtree(stage.folder, ignore_errors=True)

@@ -38,11 +38,15 @@ def expand_folders(patterns: Iterable[PathLike]) -> list[Path]:
         if local_path(pattern).exists() or not glob.has_magic(os.fspath(pattern)):
             folders.append(local_path(pattern))
             continue
-        matches = sorted(glob.glob(os.path.expanduser(pattern)))
-        matches = [match for match in matches if os.path.isdir(match) and not re.search(r"\.removed-[\d-]+/?$", match)]
+        parent, name = os.path.split(os.path.expanduser(pattern).rstrip("/"))
+        matches = {path for path in map(local_path, glob.glob(os.path.join(parent, name))) if path.is_dir()}
+        # A dataset whose swap was interrupted has no folder of its own until it is next opened.
+        swapping = (local_path(old).parent for old in glob.glob(os.path.join(parent, f".{name}.partial/old")))
+        matches |= {stage.with_name(stage.name[1:].removesuffix(".partial")) for stage in swapping}
+        matches = {path for path in matches if not re.search(r"\.removed-[\d-]+$", path.name)}
         if not matches:
             raise ParameterError(f"No folder matches {pattern}.")
-        folders += map(local_path, matches)
+        folders += sorted(matches)
     return folders
 
 # %% ../../nbs/lib/core/storage.ipynb #c8cdcb02
@@ -163,6 +167,6 @@ def write_jsonl(path: Path, objects: Iterable[object], indent: int | None = None
         file.writelines(json.dumps(item, indent=indent, default=str) + "\n" for item in objects)
 
 
-def write_json(path: Path, value: object, indent: int | None = 4) -> None:
+def write_json(path: Path, value: object) -> None:
     "One JSON document."
-    write_jsonl(path, [value], indent)
+    write_jsonl(path, [value], indent=4)

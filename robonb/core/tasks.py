@@ -11,10 +11,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
+from pydantic_core import from_json, to_json
+
 from .. import __version__
 from .errors import DamagedError
 from .parallel import parallel_map
-from .storage import atomic_file, file_stamp, read_json, write_json
+from .storage import atomic_file, file_stamp
 
 # %% ../../nbs/lib/core/tasks.ipynb #410f4ac8
 class Task(Protocol):
@@ -47,12 +49,12 @@ class Staged:
 
     def result(self) -> Any:
         "What the task returned. It stays on disk, so that memory does not grow with the dataset."
-        return read_json(self.receipt)["result"]
+        return from_json(self.receipt.read_bytes())["result"]
 
     def is_done(self) -> bool:
         try:
-            return self.receipt.exists() and read_json(self.receipt)["size"] == self._size()
-        except (DamagedError, FileNotFoundError):
+            return self.receipt.exists() and from_json(self.receipt.read_bytes())["size"] == self._size()
+        except (ValueError, FileNotFoundError):
             return False
 
     def run(self) -> None:
@@ -63,7 +65,8 @@ class Staged:
                 result = self.task.run(temporary)
         else:
             result = self.task.run(self.file)
-        write_json(self.receipt, {"size": self._size(), "result": result}, indent=None)
+        with atomic_file(self.receipt) as temporary:  # mostly floats, which the json module is slow at
+            temporary.write_bytes(to_json({"size": self._size(), "result": result}, inf_nan_mode="constants"))
 
     def _size(self) -> int:
         return self.file.stat().st_size if self.task.suffix else 0

@@ -14,12 +14,16 @@ from .steps import RULES, Rule
 
 ActionRules = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 
-# %% ../../nbs/lib/data/actions.ipynb #54980b23
+# %% ../../nbs/lib/data/actions.ipynb #4791339b
+def _numeric_columns(features: Features) -> list[str]:
+    return [name for name, feature in features.items() if is_numeric(feature) and name not in BOOKKEEPING]
+
+
 def find_action_keys(
     features: Features, modality: Mapping[str, Any] | None, action_keys: str | Sequence[str] | None = None
 ) -> list[str]:
     "The given columns; else `action`; else the action entries of modality.json."
-    numeric = [name for name, feature in features.items() if is_numeric(feature) and name not in BOOKKEEPING]
+    numeric = _numeric_columns(features)
     if action_keys is not None:
         keys = [action_keys] if isinstance(action_keys, str) else list(action_keys)
         refuse_unknown(keys, numeric, "numeric column")
@@ -41,15 +45,25 @@ def _checked_rule(name: str, rule: str | Sequence[str], features: Features) -> R
     return rule if isinstance(rule, str) else tuple(rules)
 
 
-def combining_rules(features: Features, action_keys: Sequence[str], actions: ActionRules | None) -> dict[str, Rule]:
+def combining_rules(
+    features: Features,
+    modality: Mapping[str, Any] | None,
+    actions: ActionRules | None,
+    action_keys: str | Sequence[str] | None = None,
+) -> dict[str, Rule]:
     "How each column combines when rows are thinned out. Rewards add up, and flags such as success are not lost."
-    given = dict(actions) if isinstance(actions, Mapping) else dict.fromkeys(action_keys, actions) if actions else {}
-    if unruled := [name for name in action_keys if name not in given]:
+    numeric = _numeric_columns(features)
+    # Whatever is called an action needs a rule, even if no trainer is set to use it yet.
+    needed = [name for name in numeric if name.lower().startswith("action")]
+    if action_keys is not None or (modality or {}).get("action") or not (needed or isinstance(actions, Mapping)):
+        needed = list(dict.fromkeys([*find_action_keys(features, modality, action_keys), *needed]))
+    covered = needed if action_keys is None else find_action_keys(features, modality, action_keys)
+    given = dict(actions) if isinstance(actions, Mapping) else dict.fromkeys(covered, actions) if actions else {}
+    if unruled := [name for name in needed if name not in given]:
         raise ParameterError(
             f"Say with `actions` how {some(unruled)} combines over a stride: 'last' or 'first' for target positions, "
             "'sum' for displacements, 'mean' for velocities, or a list with one of these per dimension."
         )
-    numeric = [name for name, feature in features.items() if is_numeric(feature) and name not in BOOKKEEPING]
     refuse_unknown(given, numeric, "numeric column")
     outcomes = {name: "max" for name in ("next.done", "next.success", "next.reward") if name in numeric}
     if "next.reward" in outcomes and features["next.reward"]["dtype"].startswith("float"):

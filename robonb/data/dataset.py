@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from ..core.errors import Note, ParameterError, refuse_unknown
 from ..core.parallel import parallel_map
-from .actions import ActionRules, combining_rules, find_action_keys
+from .actions import ActionRules, combining_rules
 from .columns import CAMERA_DTYPES, Features, modality_camera
 from .episode import Episode, camera_named, positions_in
 from .source import Origin
@@ -25,7 +25,13 @@ if TYPE_CHECKING:
 
 Detector = Callable[[Episode], ArrayLike]  # true where a frame goes
 
-# %% ../../nbs/lib/data/dataset.ipynb #74e73776
+# %% ../../nbs/lib/data/dataset.ipynb #9816fb17
+def _first_recorded_as(episode: Episode) -> tuple[str, int]:
+    for step in episode.recording.history()[-1:]:
+        return step.get("source_fingerprint", ""), step.get("source_episode", episode.episode_index)
+    return episode.recording.origin.fingerprint, episode.episode_index
+
+
 def detect(detector: Detector, episode: Episode) -> Array:
     "The detector's mask, checked: row numbers or scores mistaken for a mask would cut the wrong frames."
     mask = np.asarray(detector(episode))
@@ -106,7 +112,9 @@ class Dataset:
 
     def select(self, episodes: "ArrayLike | slice | pd.DataFrame") -> "Dataset":
         "The episodes at some positions, under a boolean mask, or in a filtered `episodes` table."
-        chosen = self._positions_of(episodes) if hasattr(episodes, "columns") else episodes
+        chosen: Any = self._positions_of(episodes) if hasattr(episodes, "columns") else episodes
+        if hasattr(chosen, "sort_index") and chosen.dtype == bool:  # a mask from a sorted table
+            chosen = chosen.sort_index()
         return replace(self, members=[self.members[at] for at in positions_in(len(self), chosen, "episode")])
 
     def drop_frames(self, detector: Detector) -> "Dataset":
@@ -155,9 +163,7 @@ class Dataset:
             raise ParameterError(f"stride must be a whole number from 1 up, not {stride!r}.")
         if stride == 1:
             return self
-        if action_keys is None and isinstance(actions, Mapping) and "action" not in self.features and not self.modality:
-            action_keys = list(actions)
-        rules = combining_rules(self.features, find_action_keys(self.features, self.modality, action_keys), actions)
+        rules = combining_rules(self.features, self.modality, actions, action_keys)
         fps = self.fps / int(stride)
         return replace(
             self,
@@ -170,8 +176,8 @@ class Dataset:
         return replace(self, members=[piece for episode in self for piece in episode.pieces()])
 
     def split(self, val_fraction: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-        "Training and validation views, by a seeded draw of stored episodes: pieces of one stay on the same side."
-        keys = [(episode.recording.origin.fingerprint, episode.episode_index) for episode in self]
+        "Training and validation views, by a seeded draw of recorded episodes: pieces of one stay on the same side."
+        keys = [_first_recorded_as(episode) for episode in self]
         drawn = sorted(set(keys), key=lambda key: hashlib.sha256(f"{seed} {key[1]} {key[0]}".encode()).digest())
         if not 0 < val_fraction < 1 or len(drawn) < 2:
             raise ParameterError("A split needs a val_fraction between 0 and 1, and at least two recorded episodes.")

@@ -6,6 +6,7 @@ __all__ = ['positions_in', 'camera_named', 'Episode']
 # %% ../../nbs/lib/data/episode.ipynb #a39d6bf2
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -176,6 +177,8 @@ class Episode:
     def relabel(self, tasks: str | Mapping[str, str]) -> "Episode":
         "With one task on every row, or with some task texts replaced."
         if isinstance(tasks, str):
-            tasks = dict.fromkeys((self.label("task", at) for at in np.unique(self["task_index"]).tolist()), tasks)
+            text, tasks = tasks, {}
+            with suppress(DamagedError):  # such an episode cannot be written anyway, but it can be skipped
+                tasks = {self.label("task", at): text for at in np.unique(self["task_index"]).tolist()}
         earlier = {old: tasks.get(new, new) for old, new in self.new_tasks.items()}
         return replace(self, new_tasks={**tasks, **earlier} if earlier else tasks)

@@ -18,6 +18,7 @@ from .actions import find_action_keys
 from .columns import is_numeric, to_numpy
 from .episode import Episode
 from .source import Origin
+from .stats import describe
 from ..media.ranges import Array, spread
 
 Where = Literal["start", "end", "both", "all"]
@@ -35,6 +36,12 @@ def _still_for(signals: Array, tolerance: Array) -> int:
         count *= 2
 
 
+def _drifts(rows: Array, tolerance: Array) -> bool:
+    "Whether a still stretch is really a part of a slow movement."
+    third = max(1, len(rows) // 3)
+    return bool((np.abs(rows[-third:].mean(axis=0) - rows[:third].mean(axis=0)) > tolerance / 4).any())
+
+
 def _pauses(signals: Array, tolerance: Array, shortest: int) -> list[range]:
     "Stretches of at least `shortest` still rows, each as long as it can be."
     ends_agree = (np.abs(signals[shortest - 1 :] - signals[: max(0, len(signals) - shortest + 1)]) <= tolerance).all(
@@ -44,7 +51,7 @@ def _pauses(signals: Array, tolerance: Array, shortest: int) -> list[range]:
     for start in np.flatnonzero(ends_agree).tolist():
         if start >= pauses[-1].stop and (length := _still_for(signals[start:], tolerance)) >= shortest:
             pauses.append(range(start, start + length))
-    return pauses[1:]
+    return [pause for pause in pauses[1:] if not _drifts(signals[pause], tolerance)]
 
 
 def idle_mask(
@@ -69,16 +76,18 @@ def _matrix(table: pa.Table) -> Array:
 
 
 def _measure_ranges(origin: Origin, columns: Sequence[str]) -> Array:
-    extremes, jitters = [], []
+    samples, extremes, jitters = [], [], []
     for at in spread(len(origin.recordings), 200):
         with suppress(DamagedError):  # whoever needs that episode will hear of it
             signals = _matrix(origin.recordings[at].table().read(columns))
             signals[~np.isfinite(signals)] = np.nan
+            samples.append(signals[spread(len(signals), 100)])
             extremes += [np.fmin.reduce(signals), np.fmax.reduce(signals)]
             if len(signals) >= 10:  # smooth motion has almost no second difference; noise has it in every frame
                 jitters.append(np.sort(np.abs(np.diff(signals, 2, axis=0)), axis=0)[len(signals) // 4])
-    ranges: Array = np.fmax.reduce(extremes) - np.fmin.reduce(extremes)
-    only_noise = ranges < 15 * np.median(jitters or [ranges * 0], axis=0)
+    usual = describe(np.concatenate(samples).T)
+    ranges: Array = usual["q99"] - usual["q01"]  # one glitch must not make all motion look small
+    only_noise = np.fmax.reduce(extremes) - np.fmin.reduce(extremes) < 15 * np.median(jitters or [ranges * 0], axis=0)
     return np.where(only_noise, np.inf, ranges) if (ranges[~only_noise] > 0).any() else ranges
 
 
@@ -87,7 +96,7 @@ _lock = threading.Lock()
 
 
 def joint_ranges(origin: Origin, columns: Sequence[str]) -> Array:
-    "The range of each dimension over up to 200 stored episodes; infinite for one that holds only noise."
+    "Each dimension's range from its 1st to its 99th percentile, over up to 200 episodes; infinite for noise."
     with _lock:
         known = _ranges.setdefault(origin, {})
         if tuple(columns) not in known:
@@ -107,11 +116,15 @@ def idle_frames(
     if not (0 < threshold < 1 and margin >= 0):
         raise ParameterError("The idle threshold must lie between 0 and 1, and the margin cannot be negative.")
     origin = episode.recording.origin
-    # A reward or a success is an event too, even if the robot holds still for it.
-    watched = [
+    numeric = [name for name, feature in episode.features.items() if is_numeric(feature)]
+    observed = [
         name
-        for name in ("observation.state", "next.reward", "next.success")
-        if name in episode and is_numeric(episode.features[name])
+        for name in numeric
+        if name.startswith(("observation", "state")) and len(episode.features[name]["shape"]) == 1
+    ]
+    # A reward or a success is an event too, even if the robot holds still for it.
+    watched = (["observation.state"] if "observation.state" in numeric else observed) + [
+        name for name in ("next.reward", "next.success") if name in numeric
     ]
     columns = list(dict.fromkeys([*find_action_keys(episode.features, origin.modality, action_keys), *watched]))
     signals, ranges = _matrix(episode.table(columns)), joint_ranges(origin, columns)

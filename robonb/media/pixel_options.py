@@ -54,8 +54,9 @@ class PixelOptions:
 
     def new_format(self, stored: VideoFormat) -> VideoFormat:
         height, width = self.new_size(stored.height, stored.width)
-        if self.codec in (None, stored.codec) or stored.pix_fmt.startswith("gray1"):
+        as_asked = stored.codec == self.codec and stored.pix_fmt in ("yuv420p", "yuvj420p")
+        if not self.codec or as_asked or stored.pix_fmt.startswith("gray1"):
             return replace(stored, height=height, width=width)
         # Plain 8-bit 4:2:0 in limited range, which every decoder takes. Matrix 0 would mean RGB.
         plain = replace(stored, pix_fmt="yuv420p", color_range=1, colorspace=stored.colorspace or 2)
-        return replace(plain, codec=self.codec or stored.codec, height=height, width=width)
+        return replace(plain, codec=self.codec, height=height, width=width)

@@ -6,7 +6,7 @@ __all__ = ['stands_alone', 'copy_mask', 'splice']
 # %% ../../nbs/lib/media/splice.ipynb #31658560
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import islice
 from pathlib import Path
@@ -77,9 +77,10 @@ class _Splice:
         next(pictures, None)  # runs on to the last fingerprint
         # The source's delay is kept even where it is not needed: lerobot cannot pack clips whose delays differ.
         join(stretches, path, self.fps, self.source.delay)
-        same_picture = (self.target.height, self.target.width) == (self.source.format.height, self.source.format.width)
-        exact = copied | (self.lossless and same_picture)
-        return find_fault(path, self.fps, exact, {} if self.lossless and not same_picture else expected, fingerprint)
+        converted = replace(self.source.format, codec=self.target.codec) != self.target
+        exact = copied | (self.lossless and not converted)
+        # Depth is resized by picking pixels, which block means cannot vouch for.
+        return find_fault(path, self.fps, exact, {} if self.lossless and converted else expected, fingerprint)
 
     def stretch(self, piece: range, copied: bool, pictures: Iterator[av.VideoFrame], scratch: Path) -> Stretch:
         if copied:

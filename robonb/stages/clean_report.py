@@ -15,7 +15,7 @@ import numpy as np
 
 from ..core.errors import counted
 from ..data.episode import Episode
-from ..formats.lerobot.write import WriteResult
+from ..formats.write_result import WriteResult
 from ..media.ranges import Array, runs
 
 if TYPE_CHECKING:

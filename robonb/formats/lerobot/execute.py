@@ -31,6 +31,7 @@ class Written:
     camera_stats: dict[str, CameraStats] = field(default_factory=dict)
     reencoded_frames: int = 0
     lost_audio: set[str] = field(default_factory=set)
+    lost_messages: bool = False
 
 
 class Execution:
@@ -58,17 +59,23 @@ class Execution:
         unmeasured = [key for key in clips if key not in cuts and key[1] not in self.written[key[0]].camera_stats]
         measures, groups = [MeasureTask(*self._clip(*key)) for key in unmeasured], self._table_groups()
         tables = [self._table_task(group) for group in groups]
-        # Long tasks go first, so that the short ones fill the gaps at the end.
-        early, late = (tables, []) if self.packed else ([], tables)
-        staged = self.runner.run([*early, *cuts.values(), *measures, *late], "Writing")
-        if errors := [item.error for item in staged if item.error]:
+        # Tables run beside the longest video work: the cuts if there are any, else the copying.
+        first = self.runner.run(
+            [*(tables if cuts else []), *cuts.values(), *measures], "Cutting" if cuts else "Sampling"
+        )
+        if errors := [item.error for item in first if item.error]:
             return errors
-        self.tables = [item for item in staged if isinstance(item.task, TableTask)]
-        for key, item in zip([*cuts, *unmeasured], staged[len(early) :], strict=False):
+        for key, item in zip([*cuts, *unmeasured], first[len(tables) * bool(cuts) :], strict=True):
             self._record_clip(*key, item)
+        joins = self._join_tasks()
+        second = self.runner.run([*([] if cuts else tables), *(task for _, task in joins.values())], "Copying")
+        if errors := [item.error for item in second if item.error]:
+            return errors
+        self.tables = (first if cuts else second)[: len(tables)]
         for number, (group, item) in enumerate(zip(groups, self.tables, strict=True)):
             self._place(item.file, "", number, group)
-        self._copy_packets()
+        for ((camera, number), (group, _)), item in zip(joins.items(), second[len(second) - len(joins) :], strict=True):
+            self._place(item.file, camera, number, group)
         for at, result in enumerate(self.table_results()):
             self._record_rows(at, result)
         return []
@@ -78,11 +85,17 @@ class Execution:
         return (result for item in self.tables for result in item.result())
 
     def _stored_stats(self, at: int) -> dict[str, CameraStats]:
-        episode, kept = self.plan.episodes[at].episode, {}
-        for camera in () if episode.steps else set(self.plan.dataset.cameras) - set(self.plan.resized):
-            is_depth = bool(DepthScale.of(self.plan.features[camera]))
-            kept[camera] = trusted_camera_stats(episode.recording.camera_stats(camera), is_depth)
-        return {camera: stats for camera, stats in sorted(kept.items()) if stats}
+        one = self.plan.episodes[at]
+        cameras = (
+            [] if one.episode.steps else [name for name in self.plan.dataset.cameras if name not in self.plan.resized]
+        )
+        stored = {name: one.episode.recording.camera_stats(name) for name in cameras}
+        trusted = {
+            name: trusted_camera_stats(stats, name in self.plan.depth_cameras)
+            for name, stats in stored.items()
+            if stats
+        }
+        return {name: stats for name, stats in trusted.items() if stats}
 
     def _clip(self, at: int, camera: str) -> tuple[VideoClip, int, str]:
         one = self.plan.episodes[at]
@@ -130,6 +143,7 @@ class Execution:
         if result["timestamps"]:
             self._note(at, "off-grid", "Timestamps are put on the frame grid; provenance.jsonl keeps the recorded ones")
         if result["lost_messages"]:
+            self.written[at].lost_messages = True
             self._note(at, "lost-messages", "Language messages on removed frames are left out")
 
     def _note(self, at: int, code: str, text: str) -> None:
@@ -147,8 +161,9 @@ class Execution:
         limits = plan.limit("video_files_size_in_mb", 200), MAX_VIDEO_SECONDS
         return pack(positions, costs, limits, kind=lambda at: plan.target(plan.episodes[at], camera))
 
-    def _copy_packets(self) -> None:
-        joins: dict[tuple[str, int], tuple[list[int], JoinTask]] = {}
+    def _join_tasks(self) -> dict[tuple[str, int], tuple[list[int], JoinTask]]:
+        "By camera and file number, the episodes in the file and its task. A lone cut clip is already a file."
+        joins = {}
         for camera in self.plan.video_formats:
             for number, group in enumerate(self._video_groups(camera)):
                 footage = [self.plan.episodes[at].footage[camera] for at in group]
@@ -165,19 +180,14 @@ class Execution:
                     for cut, one in zip(cuts, footage, strict=True)
                 ]
                 joins[camera, number] = group, JoinTask(tuple(clips), self.plan.dataset.fps, whole)
-        staged = self.runner.run([task for _, task in joins.values()], "Copying")
-        for ((camera, number), (group, _)), item in zip(joins.items(), staged, strict=True):
-            if item.error:
-                raise item.error
-            self._place(item.file, camera, number, group)
+        return joins
 
     def _place(self, staged: Path, camera: str, number: int, group: Sequence[int]) -> None:
         "Give the `number`th file of the data, or of a camera, its name, and point its episodes at it."
         plan, prefix = self.plan, f"videos/{camera}/" if camera else "data/"
         chunk, file = divmod(number, plan.dataset.info["chunks_size"])
-        self.files[
-            PathTemplate(Path(), STANDARD_PATHS[plan.version][bool(camera)]).path(number, chunk, file, camera)
-        ] = staged
+        template = PathTemplate(Path(), STANDARD_PATHS[plan.version][bool(camera)])
+        self.files[template.path(number, chunk, file, camera)] = staged
         for at in group:
             pointers, rows = self.written[at].pointers, plan.first_indexes[at : at + 2]
             pointers |= {f"{prefix}chunk_index": chunk, f"{prefix}file_index": file}

@@ -3,7 +3,8 @@
 # %% auto #0
 __all__ = ['label_columns', 'Footage', 'Surveyed', 'place_of', 'survey']
 
-# %% ../../../nbs/lib/formats/lerobot/survey.ipynb #06954bc0
+# %% ../../../nbs/lib/formats/lerobot/survey.ipynb #6f6a28d3
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,12 +22,15 @@ from ...media.encode import frame_rate
 from ...media.index import VideoFormat
 
 # %% ../../../nbs/lib/formats/lerobot/survey.ipynb #da34c467
+_TEXT_ANNOTATION = re.compile(r"annotation\..*(description|instruction|validity|action|task)$")
+
+
 def label_columns(dataset: Dataset) -> dict[str, str]:
     "The columns whose numbers stand for texts, each with its kind of text."
     entries = (dataset.modality or {}).get("annotation") or {}
     named = {(entry or {}).get("original_key") or f"annotation.{name}" for name, entry in entries.items()}
     integers = [name for name, feature in dataset.features.items() if feature["dtype"].startswith(("int", "uint"))]
-    columns = {name: "task" for name in integers if name in named or name.startswith("annotation.human.")}
+    columns = {name: "task" for name in integers if name in named or _TEXT_ANNOTATION.match(name)}
     if "subtask_index" in integers and any("subtask" in origin.labels for origin in dataset.origins):
         columns["subtask_index"] = "subtask"
     return {"task_index": "task"} | columns

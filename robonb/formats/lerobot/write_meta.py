@@ -5,6 +5,7 @@ __all__ = ['split_ranges', 'write_meta']
 
 # %% ../../../nbs/lib/formats/lerobot/write_meta.ipynb #e3f9197a
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, islice
 from pathlib import Path
@@ -96,11 +97,13 @@ def _episode_stats(execution: Execution) -> Iterator[dict[str, Any]]:
 def _dataset_stats(execution: Execution, folder: Path) -> dict[str, Any]:
     plan, shapes = execution.plan, stats_shapes(execution.types, execution.plan.version)
 
+    rows = max(1, 2**19 // sum(math.prod(execution.types[name][1]) for name in shapes))
+
     def batches() -> Iterator[dict[str, Any]]:
         for table in execution.tables:
             with pq.ParquetFile(table.file) as file:
-                for group in range(file.num_row_groups):
-                    yield stats_samples(file.read_row_group(group, list(shapes)), shapes)
+                for batch in file.iter_batches(rows, columns=list(shapes), use_threads=False):
+                    yield stats_samples(batch, shapes)
 
     described = describe_batches(batches(), folder, execution.runner.workers)
     stats = {name: stats_record(described[name], shape, plan.first_indexes[-1]) for name, shape in shapes.items()}
@@ -154,7 +157,7 @@ def _write_episode_table(
             writer.write_table(batch)
 
 # %% ../../../nbs/lib/formats/lerobot/write_meta.ipynb #28a522f1
-def _provenance(execution: Execution) -> Iterator[dict[str, Any]]:
+def _provenance(execution: Execution, in_place: bool) -> Iterator[dict[str, Any]]:
     for at, (one, result) in enumerate(zip(execution.plan.episodes, execution.table_results(), strict=True)):
         episode, origin = one.episode, one.episode.recording.origin
         line = {"episode_index": at, "source": origin.root.name, "source_fingerprint": origin.fingerprint}
@@ -163,6 +166,7 @@ def _provenance(execution: Execution) -> Iterator[dict[str, Any]]:
         optional = {
             "stride": episode.stride > 1 and episode.stride,
             "timestamps": result["timestamps"],
+            "in_place": in_place,
             "earlier": episode.recording.history(),
         }
         yield line | {key: value for key, value in optional.items() if value}
@@ -176,10 +180,10 @@ def _entries(plan: Plan, with_split: bool) -> list[dict[str, Any]]:
     ]
 
 
-def write_meta(execution: Execution, root: Path) -> None:
+def write_meta(execution: Execution, root: Path, in_place: bool) -> None:
     "Write everything under `meta/` that describes the staged files."
     plan, notes = execution.plan, execution.notes
-    write_jsonl(root / layout.PROVENANCE, _provenance(execution))
+    write_jsonl(root / layout.PROVENANCE, _provenance(execution, in_place))
     if (splits := split_ranges([one.episode.split for one in plan.episodes])) is None:
         notes.append(Note("scattered-split", "Splits are no longer ranges; each episode's `split` entry names its own"))
     entries, labels = _entries(plan, with_split=splits is None), dict(plan.label_numbers)

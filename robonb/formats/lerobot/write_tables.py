@@ -5,6 +5,7 @@ __all__ = ['file_schema', 'stats_shapes', 'stats_samples', 'stats_record', 'Tabl
 
 # %% ../../../nbs/lib/formats/lerobot/write_tables.ipynb #e3f9197a
 import json
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from ...core.errors import DamagedError, located
 from ...data.camera_stats import measure_camera
 from ...data.columns import BOOKKEEPING, NUMERIC_DTYPES, from_numpy, picture_shape, plain, to_numpy
 from ...data.source import TableSource
-from ...data.stats import describe
+from ...data.stats import describe_together
 from ...data.steps import Keep, apply_steps, kept_rows
 from .annotations import remap_persistent
 from .table import ColumnType
@@ -61,7 +62,7 @@ def stats_shapes(types: Mapping[str, ColumnType], version: str) -> dict[str, tup
 
 def stats_samples(table: pa.Table | pa.RecordBatch, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
     "Those features' values as `[dimensions, samples]`."
-    return {name: to_numpy(table[name]).reshape(-1, np.prod(shape)).T for name, shape in shapes.items()}
+    return {name: to_numpy(table[name]).reshape(-1, math.prod(shape)).T for name, shape in shapes.items()}
 
 
 def stats_record(stats: Mapping[str, Array], shape: tuple[int, ...], count: int) -> dict[str, Any]:
@@ -149,8 +150,10 @@ class TableTask:
             )
         if "language_events" in columns:
             lost += len(plain(stored["language_events"]).flatten()) - len(plain(table["language_events"]).flatten())
-        if self.types.get("next.done") == ("bool", (1,)) and stored["next.done"][-1].as_py():  # the end has moved
-            columns["next.done"] = pa.array(np.append(to_numpy(table["next.done"])[:-1], True))
+        if "next.done" in stats_shapes(self.types, self.version):  # the last row may have been cut
+            done = to_numpy(table["next.done"]).copy()
+            done[-1] = np.maximum(done[-1], to_numpy(stored["next.done"])[-1])
+            columns["next.done"] = from_numpy(done)
         return pa.table(columns), {"timestamps": timestamps, "lost_messages": lost}
 
     def _resized(self, cells: pa.Array, camera: str, part: TablePart) -> pa.Array:
@@ -163,10 +166,8 @@ class TableTask:
     def _measured(self, table: pa.Table, part: TablePart) -> dict[str, Any]:
         shapes = stats_shapes(self.types, self.version)
         samples = stats_samples(table, shapes)
-        quantiles = self.version == "v3.0"
-        stats = {
-            name: stats_record(describe(samples[name], quantiles), shape, len(table)) for name, shape in shapes.items()
-        }
+        described = describe_together(samples, quantiles=self.version == "v3.0")
+        stats = {name: stats_record(described[name], shape, len(table)) for name, shape in shapes.items()}
         cameras = {}
         for camera, is_depth in part.cameras_to_measure.items():
             images = [table[camera][at]["bytes"].as_py() for at in spread(len(table), SAMPLED_FRAMES).tolist()]

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from ...core.errors import located
 from ...data.camera_stats import CameraStats, measure_camera
 from ...media.cameras import VideoClip
-from ...media.encode import frame_rate
+from ...media.encode import can_be_lossless, frame_rate
 from ...media.index import VideoFormat
 from ...media.join import join
 from ...media.ranges import expand
@@ -47,9 +47,8 @@ class CutTask(_ClipTask):
     def run(self, path: Path) -> dict[str, Any]:
         clip, fps = self.clip, frame_rate(self.fps)
         with located(self.episode_index, self.camera):
-            copied, fault = splice(
-                clip.index, expand(clip.frames), path, fps, self.target, self.reencode, clip.holds_codes
-            )
+            lossless = bool(clip.depth) and can_be_lossless(self.target.codec)
+            copied, fault = splice(clip.index, expand(clip.frames), path, fps, self.target, self.reencode, lossless)
         written = VideoClip(path, (range(len(clip)),), clip.depth)
         return {"copied": copied, "fault": fault, "stats": measure_camera(written.sample())}
 
