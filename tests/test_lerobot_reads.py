@@ -77,6 +77,14 @@ def test_real_datasets_cleaned_and_cut(tmp_path, version):
         assert all(np.shape(found["stats"][camera]["mean"]) == (3, 1, 1) for camera in view.cameras)
 
 
+def test_idle_frames_in_real_recordings():
+    """The CR5 rests for most of each episode, under encoder jitter; the GR1 never stops."""
+    resting, busy = (rb.open_dataset(REAL_DATA / name) for name in ("v21_cr5_av1", "v20_gr00t_gr1_sim"))
+    idle = rb.idle_frames(resting[0], "all")
+    assert idle.sum() > 40 and not idle[23:42].any()
+    assert not any(rb.idle_frames(episode, "all").any() for episode in busy)
+
+
 def test_lerobot_cannot_read_two_of_the_real_datasets_as_they_are(tmp_path):
     roots = [shutil.copytree(REAL_DATA / name, tmp_path / name) for name in REAL_SETS[:3]]
     assert ["error" in found for found in lerobot_reads("v2.1", roots, most=3)] == [True, True, False]

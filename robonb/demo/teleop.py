@@ -36,7 +36,9 @@ def teleop_columns(
     length: int, seed: int, dropouts: Sequence[range] = (), planner: range = range(0)
 ) -> dict[str, Array]:
     "Smooth signals in the exporter's schema. The first fifth of a dropout is frozen, and the rest is zero."
-    random, seconds = np.random.default_rng(seed), np.arange(length)[:, None] / FPS
+    random, moving = np.random.default_rng(seed), 0.85 * length / FPS
+    # The operator all but holds still at both ends.
+    seconds = np.interp(np.linspace(0, 1, length), [0, 0.08, 0.93, 1], [0, 0.005, moving, moving + 0.005])[:, None]
     widths = {"observation.state": 43, "observation.eef_state": 14, "action.wbc": 43, "action.motion_token": 64}
     widths |= {f"observation.{name}": width for name, width in _OBSERVED.items()}
     widths |= {f"teleop.{name}": width for name, width in _TELEOP.items()}
