@@ -136,11 +136,27 @@ def _scan(stream: VideoStream, codec: str, extradata: bytes) -> tuple[Array, dic
     return np.array(rows, np.int64).reshape(-1, 8), missing
 
 
+def _listed(stream: VideoStream, file_size: int) -> Array | None:
+    "The rows of `_scan` for AV1, from the file's own table. It is never reordered, so its packets can stay unread."
+    entries = [(one.pos, one.size, one.timestamp, one.is_discard, one.is_keyframe) for one in stream.index_entries]
+    offsets, sizes, times, hidden, key = np.array(entries, np.int64).reshape(-1, 5).T
+    if not entries or len(entries) != stream.frames or hidden.any() or (offsets + sizes).max() > file_size:
+        return None
+    assert isinstance(stream.container, av.container.InputContainer)
+    stream.container.seek(int(times[-1]), stream=stream)  # the table lacks the last frame's duration
+    tail = [(packet.pts, packet.duration or 0) for packet in stream.container.demux(stream) if packet.size]
+    if not tail or tail[-1][0] != times[-1] or not sizes.all():
+        stream.container.seek(int(times[0]), stream=stream)
+        return None
+    return np.stack([offsets, sizes, times, np.append(np.diff(times), tail[-1][1]), hidden, key, key, key], axis=1)
+
+
 @functools.lru_cache(maxsize=256)
 def _build_index(path: Path, stamp: tuple[int, int]) -> VideoIndex:
     with open_video(path) as stream, reading(path, av.FFmpegError, IndexError, TypeError):
         video_format, extradata = stream_format(stream), stream.codec_context.extradata or b""
-        rows, missing = _scan(stream, video_format.codec, extradata)
+        listed = _listed(stream, stamp[0]) if video_format.codec == "av1" else None
+        rows, missing = _scan(stream, video_format.codec, extradata) if listed is None else (listed, {})
         has_audio, tick = bool(stream.container.streams.audio), float(stream.time_base or 0)
         promised = len(stream.index_entries)
     offsets, sizes, pts, durations = rows.T[:4]
@@ -153,7 +169,7 @@ def _build_index(path: Path, stamp: tuple[int, int]) -> VideoIndex:
     clean = np.append(fresh & closed[:-1] & (ranks == position), True)
     times = pts[shown] * tick
     duration = times[-1] - times[0] + (durations[-1] * tick)
-    starts = np.union1d([0], np.flatnonzero(seekable))
+    starts = np.flatnonzero(seekable | (position == 0))
     facts = offsets.copy(), sizes.copy(), ranks, keyframe, clean, closed, starts, missing, shown, times
     return VideoIndex(path, video_format, extradata, has_audio, *facts, duration)
 

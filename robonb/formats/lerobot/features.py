@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
@@ -23,6 +22,7 @@ from robonb.data.columns import (
     Feature,
     Features,
     dimension_names,
+    numpy_dtype,
     picture_shape,
     plain,
     unnest,
@@ -61,7 +61,7 @@ def _as_stored(declared: Feature, column: pa.Array) -> Feature:
             return feature
         return with_picture_size(feature, height, width)
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
-        dtype = np.dtype(kind.to_pandas_dtype()).name
+        dtype = numpy_dtype(kind).name
     else:
         dtype = "string" if "string" in str(kind) and not pa.types.is_nested(kind) else str(kind)
     same_values = math.prod(found) == math.prod(shape) and (len(found) <= 1 or 1 in found) and -1 not in found
@@ -119,7 +119,7 @@ def correct_columns(declared: Features, rows: pa.RecordBatch | None) -> Correcte
         elif name in declared and _summary(before) != _summary(features[name]):
             code = "wrong-dtype" if before.get("shape") == features[name]["shape"] else "wrong-shape"
             notes.append(
-                Note(code, f"{name} is declared as {_summary(before)} but stored as {_summary(features[name])}")
+                Note(code, f"{name} is declared as {_summary(before)} but stored as {_summary(features[name])}", name)
             )
     return features, notes
 

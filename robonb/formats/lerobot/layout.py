@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['STANDARD_PATHS', 'INFO', 'MODALITY', 'STATS', 'EPISODES_JSONL', 'EPISODE_STATS', 'EPISODES_FOLDER', 'TASKS_JSONL',
-           'PROVENANCE', 'LABEL_TABLES', 'PathTemplate']
+           'PROVENANCE', 'MODALITY_SECTIONS', 'LABEL_TABLES', 'PathTemplate']
 
 # %% ../../../nbs/lib/formats/lerobot/layout.ipynb #fa8f3e4f
 import re
@@ -25,6 +25,7 @@ STANDARD_PATHS = {  # data, video
 INFO, MODALITY, STATS = "meta/info.json", "meta/modality.json", "meta/stats.json"
 EPISODES_JSONL, EPISODE_STATS, EPISODES_FOLDER = "meta/episodes.jsonl", "meta/episodes_stats.jsonl", "meta/episodes"
 TASKS_JSONL, PROVENANCE = "meta/tasks.jsonl", "meta/provenance.jsonl"
+MODALITY_SECTIONS = ("state", "action", "video", "annotation")
 LABEL_TABLES = {"task": "meta/tasks.parquet", "subtask": "meta/subtasks.parquet"}
 
 _ROLES = {"chunk": "chunk", "file": "file|part|shard", "camera": "key|cam|view|name|video$", "episode": "ep|index|id"}

@@ -13,12 +13,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...core.errors import DamagedError, Note
 from .layout import EPISODES_FOLDER, STANDARD_PATHS, PathTemplate
 from .metadata import Entry, whole_number
 from .pairing import frame_at, same_rate
 from .parquet import episode_rows, parquet_outline
-from ...media.index import index_video
+from ...media.index import VideoIndex, index_video
 from ...media.ranges import Ranges
 
 POINTER_KEY = re.compile(r"(data|videos|meta/episodes)/|dataset_(from|to)_index$")
@@ -123,7 +125,8 @@ class VideoFiles(Files):
                 cause = f"its video window, {times[0]:.3f} to {times[1]:.3f} s, overlaps another episode's"
                 raise DamagedError("window-overlap", named, cause)
             # A frame for each row at the wrong rate means that the rate is mislabelled, and so are the times.
-            if same_rate(index, self.fps) or len(index) != sum(other["length"] for other in self.sharing[named]):
+            adds_up, slid = self._fit(named, len(index))
+            if not adds_up or (same_rate(index, self.fps) and not slid):
                 return named, range(*(int(frame_at(index, time)) for time in times))
         if named and len(self.sharing[named]) == 1:
             return named, range(len(index_video(named)))
@@ -135,13 +138,30 @@ class VideoFiles(Files):
     def __init__(self, root: Path, info: Mapping[str, Any], entries: Sequence[Entry], camera: str) -> None:
         super().__init__(root, info, entries, camera)
         self.fps = info["fps"]
+        self._fits: dict[Path, tuple[bool, bool]] = {}
         self._places: dict[Path | None, dict[int, tuple[Path, range]]] = {}
 
     def _times(self, entry: Entry) -> tuple[float, float] | None:
         start, end = entry.get(self.prefix + "from_timestamp"), entry.get(self.prefix + "to_timestamp")
-        if not isinstance(start, int | float):
+        if not isinstance(start, int | float) or not math.isfinite(start):
             return None
         return start, end if isinstance(end, int | float) else start + entry["length"] / self.fps
+
+    def _fit(self, path: Path, frames: int) -> tuple[bool, bool]:
+        "Whether a file has a frame for each row, and whether its windows have the right lengths but leave it."
+        if path not in self._fits:
+            lengths = [entry["length"] for entry in self.sharing[path]]
+            windows = np.array([self._times(entry) or (np.nan, np.nan) for entry in self.sharing[path]]) * self.fps
+            right_lengths = (np.abs(windows[:, 1] - windows[:, 0] - lengths) < 0.5).all()
+            leaves = windows.min() <= -0.5 or windows.max() >= frames + 0.5
+            self._fits[path] = frames == sum(lengths), bool(right_lengths and leaves)
+        return self._fits[path]
+
+    def is_shifted(self, entry: Entry, index: VideoIndex, window: range) -> bool:
+        "Whether an episode's stated times miss the `window` that was found for it."
+        times = self._times(entry) if self.template.packed else None
+        slid = times and index.path in self._fits and all(self._fits[index.path])
+        return bool(times and slid and abs(times[0] * self.fps - window.start) >= 0.5)
 
     def _counted(self, named: Path | None) -> dict[int, tuple[Path, range]]:
         if named not in self._places:

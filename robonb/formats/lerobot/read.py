@@ -30,6 +30,7 @@ from robonb.formats.lerobot.metadata import (
     read_episode_stats,
     read_info,
     read_labels,
+    read_modality,
     read_splits,
     stored_version,
 )
@@ -47,13 +48,13 @@ _DERIVED_KEYS |= {f"total_{name}" for name in ("episodes", "frames", "tasks", "v
 class LeRobotOrigin:
     "A LeRobot dataset on disk."
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, with_modality: bool = True) -> None:
         self.root, self._stamp = root, self._last_written(root)
         self.info = read_info(root)
         self.fps: float = self.info["fps"]
         self.format = stored_version(root, self.info.get("codebase_version"))
         self.labels = read_labels(root, self.format)
-        self.modality = read_json(root / layout.MODALITY) if (root / layout.MODALITY).exists() else None
+        self.modality = read_modality(root) if with_modality else None
         self.listed = read_entries(root, self.format)
         self.entries = [entry for entry in self.listed if entry["length"]]
         self.recordings: list[LeRobotRecording] = []
@@ -224,6 +225,8 @@ class LeRobotRecording:
         frames, notes = pair_frames(
             index, window, self.length, self.origin.fps, lambda: to_numpy(self.table().read(["timestamp"])[0])
         )
+        if self.origin.videos[name].is_shifted(self.entry, index, window):
+            notes.append(Note("window-shifted", "Video windows that miss their frames are found by counting"))
         return VideoClip(path, frames, depth), notes
 
     def spans(self) -> dict[str, list[Span]]:
@@ -256,9 +259,9 @@ def _discarded(origin: LeRobotOrigin) -> set[int]:
     return set(map(int, numbers))
 
 
-def open_lerobot(root: Path) -> Dataset:
+def open_lerobot(root: Path, with_modality: bool = True) -> Dataset:
     "The LeRobot dataset in a folder."
-    origin = LeRobotOrigin(root)
+    origin = LeRobotOrigin(root, with_modality)
     discarded, splits = _discarded(origin), sorted(read_splits(origin.info).items(), key=lambda split: len(split[1]))
     keys = {key for entry in origin.entries for key in entry} - {"episode_index", "length", "tasks", "split"}
     other_keys = {key for key in keys if not POINTER_KEY.match(key)}
