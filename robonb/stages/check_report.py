@@ -105,7 +105,6 @@ class CheckResult:
     def _repr_html_(self) -> str:
         parts = [f"<p><b>{_escaped(self.headline)}</b></p>"]
         parts += [f"<p>Fix: {_code(self.fix)}</p>"] if self.fix else []
-        parts.append(
-            f'<table style="margin-left:0;table-layout:auto">{"".join(_row(*entry) for entry in self._entries())}</table>'
-        )
+        rows = "".join(_row(*entry) for entry in self._entries())
+        parts.append(f'<table style="margin-left:0;table-layout:auto">{rows}</table>')
         return "".join(parts + [f"<p>{_NOT_DECODED}</p>"] * bool(self.format and not self.deep))

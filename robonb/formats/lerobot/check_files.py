@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from ...core.errors import DamagedError
 from ...core.storage import reading, walk_files
+from ...data.columns import NUMERIC_DTYPES
 from .check_codes import Defect
 from .parquet import parquet_outline
 from .read import LeRobotOrigin
@@ -80,18 +81,18 @@ def _check_schema(origin: LeRobotOrigin, path: Path, schema: pa.Schema, first: b
         yield Defect("list-metadata", "", path, lerobot=first)
     if any(name.startswith(PANDAS_INDEX) for name in schema.names):
         yield Defect("undeclared-column", "", path, lerobot=newer)
+    compared = {"timestamp", "episode_index"} & set(schema.names)  # the older lerobot wants them in one shape
+    unlike = len({_axes(schema.field(name).type) for name in compared}) > 1
     for name, (dtype, shape) in origin.types.items():
         if name not in schema.names:
             yield Defect("missing-column", "", path, key=name, lerobot=newer or name not in ("index", "frame_index"))
         elif dtype == "image":
             if not newer and first and not re.search(rb'"_type":\s*"Image"', described):
                 yield Defect("unmarked-images", "the parquet metadata does not call them Image", path, key=name)
-        elif dtype != "language" and -1 not in shape:
+        elif dtype in NUMERIC_DTYPES | {"string"} and -1 not in shape:
             axes = _axes(schema.field(name).type)
             if shape == (1,) and axes:
-                yield Defect(
-                    "scalar-as-list", "", path, key=name, lerobot=newer or name in ("timestamp", "episode_index")
-                )
+                yield Defect("scalar-as-list", "", path, key=name, lerobot=newer or (name in compared and unlike))
             elif shape != (1,) and axes != len(shape):
                 yield Defect("wrong-nesting", f"{list(shape)} is stored with {axes} axes", path, key=name)
 

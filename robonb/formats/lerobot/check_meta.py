@@ -31,9 +31,19 @@ def _total_stops_lerobot(origin: LeRobotOrigin, key: str) -> bool:
     return origin.format == "v3.0" and (key == "total_frames" or not stated)
 
 
+def _label_stops_lerobot(origin: LeRobotOrigin) -> bool:
+    "Each lerobot refuses only labels older than its own, and picks the file of statistics by the label."
+    label = re.fullmatch(r"v?(\d{1,4})(?:\.(\d{1,4}))?", str(origin.info.get("codebase_version")))
+    if not label or int(label[1]) < int(origin.format[1]):
+        return True
+    return origin.format == "v2.0" and (int(label[1]), int(label[2] or 0)) > (2, 0)
+
+
 def _weigh_dtype(origin: LeRobotOrigin, note: Note) -> Defect:
-    declared, stored = (features[note.place].get("dtype") for features in (origin.info["features"], origin.features))
-    numbers = str(declared) in NUMERIC_DTYPES and stored in NUMERIC_DTYPES
+    declared, stored = (
+        str(features[note.place].get("dtype")) for features in (origin.info["features"], origin.features)
+    )
+    numbers = declared in NUMERIC_DTYPES and stored in NUMERIC_DTYPES
     fits = numbers and (np.dtype(declared).kind == "f" or np.can_cast(stored, declared))
     stops = origin.format == "v3.0" or not numbers  # only the newer reader casts
     code = "other-precision" if fits else note.code
@@ -49,9 +59,9 @@ def _weigh(origin: LeRobotOrigin, note: Note) -> Defect:
     if note.code == "wrong-total":
         stops = _total_stops_lerobot(origin, note.place)
     elif note.code == "wrong-version":
-        stops = str(origin.info.get("codebase_version")).removeprefix("v") != origin.format[1:]
+        stops = _label_stops_lerobot(origin)
     elif note.code in ("missing-column", "scalar-as-list"):
-        stops = newer or note.place in _READ_BY_V2
+        stops = newer or (note.code == "missing-column" and note.place in _READ_BY_V2)
     elif note.code in ("absent-feature", "undeclared-column"):
         stops = newer or (note.code == "absent-feature" and note.place in ("action", "observation.state"))
     detail = note.text if note.code.startswith("wrong-") or "pandas" in note.text else ""

@@ -89,21 +89,23 @@ def _check_cameras(origin: LeRobotOrigin, stored: Mapping[str, Any], path: Path)
 
 
 def _check_episodes(origin: LeRobotOrigin, moments: Mapping[int, Moments]) -> Iterator[Defect]:
-    read, unseen = origin.format == "v2.1", set(moments)
+    read, seen = origin.format == "v2.1", set()
     path = origin.root / (layout.EPISODE_STATS if read else layout.EPISODES_FOLDER)
     if read and not path.exists():
         yield Defect("missing-stats", "the file is missing", path)
         return
     names = list(origin.features if read else {name for found in moments.values() for name in found})
     for number, stored in read_episode_stats(origin.root, origin.format, names):
-        unseen.discard(number)
+        seen.add(number)
         yield from _compare(origin, stored, moments.get(number, {}), path, number)
         if read:
             yield from _check_cameras(origin, stored, path)
             for name in (name for name, stats in stored.items() if _cannot_be_pooled(name, stats)):
                 yield Defect("bad-stats", "lerobot cannot pool their shapes", path, number, name, groot=False)
-    for number in sorted(unseen) if read else ():
-        yield Defect("missing-stats", "episodes have no line", path, number, lerobot=len(unseen) == len(moments))
+    if not read or len(seen) >= len(origin.listed):  # lerobot pools the lines whatever their numbers
+        return
+    for number in sorted(moments.keys() - seen):
+        yield Defect("missing-stats", "episodes have no line", path, number, lerobot=not seen)
 
 
 def _check_whole(origin: LeRobotOrigin, moments: Mapping[int, Moments]) -> Iterator[Defect]:

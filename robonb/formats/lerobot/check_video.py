@@ -55,7 +55,8 @@ def check_video(
     elif "skipped-frames" in codes:
         yield Defect("skipped-frames", "", *place, lerobot=origin.format != "v3.0")
     elif not found:
-        yield Defect(*_timing_fault(index, frames, float(start or 0), origin.fps), *place)
+        code, detail = _timing_fault(index, frames, float(start or 0), origin.fps)
+        yield Defect(code, detail, *place)
     if "surplus-frames" in codes:
         window = origin.videos[camera].window(recording.entry)[1]
         yield Defect("surplus-frames", f"{len(window)} frames for {len(frames)} rows", *place)

@@ -36,6 +36,8 @@ Corrected = tuple[dict[str, Feature], list[Note]]
 def first_rows(path: Path) -> pa.RecordBatch:
     "Enough rows of a file to tell how its columns are stored."
     with reading(path, pa.ArrowException, StopIteration), pq.ParquetFile(path, buffer_size=2**16) as file:
+        if len(set(file.schema_arrow.names)) < len(file.schema_arrow.names):
+            raise ValueError("two columns have the same name")
         return next(file.iter_batches(batch_size=64, use_threads=False))
 
 

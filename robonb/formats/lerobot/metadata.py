@@ -4,8 +4,8 @@
 __all__ = ['Entry', 'whole_number', 'read_info', 'read_modality', 'episode_tables', 'stored_version', 'stored_entries',
            'read_entries', 'read_episode_stats', 'read_splits', 'read_labels']
 
-# %% ../../../nbs/lib/formats/lerobot/metadata.ipynb #a39d6bf2
-import math
+# %% ../../../nbs/lib/formats/lerobot/metadata.ipynb #4977c66c
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -45,14 +45,13 @@ def read_info(root: Path) -> dict[str, Any]:
     fps, features = info.get("fps"), info.get("features")
     if info.get("storage_format") == "lance":
         raise DamagedError("unsupported-format", root / INFO, "the data is stored as Lance, not as parquet and MP4")
-    if (
-        isinstance(fps, bool)
-        or not isinstance(fps, int | float)
-        or not (math.isfinite(fps) and 0.001 <= fps <= 100_000)
-    ):
+    if isinstance(fps, bool) or not isinstance(fps, int | float) or not 0.001 <= fps <= 100_000:
         raise DamagedError("bad-metadata", root / INFO, f"fps must be a positive number, not {fps!r:.40}")
     if not isinstance(features, dict) or not all(isinstance(feature, dict) for feature in features.values()):
         raise DamagedError("bad-metadata", root / INFO, "it lists no features; only v2.0, v2.1 and v3.0 can be read")
+    for feature, key in itertools.product(features.values(), ("info", "video_info")):
+        if not isinstance(feature.get(key) or {}, dict):  # a camera's true facts come from its files
+            del feature[key]
     chunks_size = whole_number(info.get("chunks_size") or 1000, root / INFO, "chunks_size")
     return info | {"fps": int(fps) if fps == int(fps) else fps, "chunks_size": chunks_size}
 

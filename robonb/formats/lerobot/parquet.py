@@ -21,6 +21,8 @@ class _Reader:
     def __init__(self, path: Path, stamp: tuple[int, int]) -> None:
         self.key, self.file = (path, stamp), pq.ParquetFile(path)
         self.names: list[str] = self.file.schema_arrow.names
+        if len(set(self.names)) < len(self.names):
+            raise ValueError("two columns have the same name")
         sizes = [self.file.metadata.row_group(at).num_rows for at in range(self.file.num_row_groups)]
         self.edges = np.cumsum([0, *sizes])
         self.groups: list[int] = []
@@ -65,7 +67,7 @@ def _episode_rows(path: Path, stamp: tuple[int, int]) -> dict[int, Ranges]:
     names, count = parquet_outline(path)
     if "episode_index" not in names or not count:
         return {}
-    with reading(path):
+    with reading(path, TypeError):
         numbers = to_numpy(read_rows(path, ["episode_index"], (range(count),))[0]).reshape(count).astype(np.int64)
     order = np.argsort(numbers, kind="stable")
     found, firsts = np.unique(numbers[order], return_index=True)

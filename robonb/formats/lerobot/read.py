@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import DamagedError, Note, RobonbError
-from ...core.storage import file_stamp, read_json, read_jsonl, reading
+from ...core.storage import file_stamp, read_jsonl, reading
 from ...data.columns import Feature, modality_camera, picture_shape, plain, to_numpy
 from ...data.dataset import Dataset
 from ...data.episode import Episode
