@@ -56,11 +56,13 @@ def unnest(column: pa.Array | pa.ChunkedArray) -> tuple[pa.Array, tuple[int, ...
     while hasattr(values.type, "value_type"):
         if pa.types.is_fixed_size_list(values.type):
             lengths = np.array([values.type.list_size])
+            first, last = values.offset * lengths[0], (values.offset + len(values)) * lengths[0]
         else:
-            lengths = np.diff(_flat_numpy(values.offsets))
+            edges = _flat_numpy(values.offsets)
+            lengths, first, last = np.diff(edges), edges[0], edges[-1]
         regular = len(lengths) and not values.null_count and (lengths == lengths[0]).all()
         shape.append(int(lengths[0]) if regular else -1)
-        values = values.flatten()
+        values = values.values[first:last] if regular else values.flatten()  # a slice spares importing pyarrow.compute
     return values, tuple(shape)
 
 

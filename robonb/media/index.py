@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 
 import av
@@ -138,9 +140,9 @@ def _scan(stream: VideoStream, codec: str, extradata: bytes) -> tuple[Array, dic
 
 def _listed(stream: VideoStream, file_size: int) -> Array | None:
     "The rows of `_scan` for AV1, from the file's own table. It is never reordered, so its packets can stay unread."
-    entries = [(one.pos, one.size, one.timestamp, one.is_discard, one.is_keyframe) for one in stream.index_entries]
-    offsets, sizes, times, hidden, key = np.array(entries, np.int64).reshape(-1, 5).T
-    if not entries or len(entries) != stream.frames or hidden.any() or (offsets + sizes).max() > file_size:
+    facts = map(attrgetter("pos", "size", "timestamp", "is_discard", "is_keyframe"), stream.index_entries)
+    offsets, sizes, times, hidden, key = np.fromiter(chain.from_iterable(facts), np.int64).reshape(-1, 5).T
+    if not len(times) or len(times) != stream.frames or hidden.any() or (offsets + sizes).max() > file_size:
         return None
     assert isinstance(stream.container, av.container.InputContainer)
     stream.container.seek(int(times[-1]), stream=stream)  # the table lacks the last frame's duration

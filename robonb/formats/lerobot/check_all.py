@@ -27,6 +27,7 @@ from .check_stats import check_stats
 from .read import LeRobotOrigin, open_lerobot
 from .survey import label_columns
 
+_FEW_EPISODES = 200
 _AFTER_LOST_ROWS = {"wrong-total", "wrong-splits", "wrong-index", "wrong-row-range", "row-order", "stale-stats"}
 _CONSEQUENCES = {
     "length-mismatch": _AFTER_LOST_ROWS | {"window-shifted"},
@@ -101,6 +102,8 @@ def inspect_lerobot(root: Path, deep: bool = False, workers: int | None = None) 
         return found
     origin = dataset.origins[0]
     assert isinstance(origin, LeRobotOrigin)
+    if workers is None and not deep and origin.videos and len(dataset) < _FEW_EPISODES:
+        workers = 1  # this is mostly Python, where threads only take turns
     examined = parallel_map(lambda one: examine(one, labels, deep), list(dataset), workers=workers, label="Checking")
     found.origin, found.codecs = origin, {codec for one in examined for codec in one.codecs.values()}
     found.defects += [defect for one in examined for defect in one.defects]

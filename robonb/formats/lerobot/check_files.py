@@ -28,10 +28,11 @@ def _loaded_by_lerobot(origin: LeRobotOrigin) -> list[Path]:
 def _in_place(tables: list[StoredTable], loaded: list[Path]) -> bool:
     "Whether counting through the `loaded` files finds each episode's rows where the lengths say."
     firsts, count = {}, 0
+    known = {table.path: table.length for table in tables if table.rows is None}
     for path in loaded:
         firsts[path] = count
         try:
-            count += parquet_outline(path)[1]
+            count += known.get(path) or parquet_outline(path)[1]
         except DamagedError:
             return False
     for table in tables:
