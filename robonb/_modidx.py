@@ -297,6 +297,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                    'robonb/formats/lerobot/check_all.py'),
                                                   'robonb.formats.lerobot.check_all._across_episodes': ( 'lib/formats/lerobot/check_all.html#_across_episodes',
                                                                                                          'robonb/formats/lerobot/check_all.py'),
+                                                  'robonb.formats.lerobot.check_all._blame_declared_rate': ( 'lib/formats/lerobot/check_all.html#_blame_declared_rate',
+                                                                                                             'robonb/formats/lerobot/check_all.py'),
                                                   'robonb.formats.lerobot.check_all._open': ( 'lib/formats/lerobot/check_all.html#_open',
                                                                                               'robonb/formats/lerobot/check_all.py'),
                                                   'robonb.formats.lerobot.check_all.inspect_lerobot': ( 'lib/formats/lerobot/check_all.html#inspect_lerobot',

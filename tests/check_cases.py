@@ -194,7 +194,11 @@ _EITHER = {
     "no total of episodes": (info_without("total_episodes"), "wrong-total"),
     "no total of tasks": (info_without("total_tasks"), "wrong-total"),
     "no splits": (info_without("splits"), ""),
-    "other rate declared": (info_with(fps=15), "timestamps video-off-grid"),
+    "other rate declared": (info_with(fps=15), "wrong-fps"),
+    "image camera without a column": (
+        feature_with("observation.images.x", dtype="image", shape=[8, 8, 3]),
+        "absent-camera",
+    ),
     "jitter": (column_with("timestamp", lambda times: times * np.float32(1.01)), "timestamps"),
     "late start": (column_with("timestamp", lambda times: times + np.float32(1 / 30)), "timestamps"),
     "frames from one": (column_with("frame_index", lambda values: values + 1), "wrong-frame-index"),

@@ -33,7 +33,7 @@ def run(call):
 
 
 NO_CALL_HELPS = {("v2.1", "no tasks"), ("v3.0", "missing video"), ("v3.0", "no footer")}
-NO_CALL_HELPS |= {(version, "broken modality") for version in VERSIONS}
+NO_CALL_HELPS |= {(version, kind) for version in VERSIONS for kind in ("broken modality", "other rate declared")}
 
 
 @pytest.mark.parametrize(("version", "kind"), EVERY_CASE)
@@ -114,6 +114,9 @@ def test_only_a_deep_check_finds_a_corrupt_image(tmp_path):
     result = rb.check(root, deep=True)
     assert (result.errors[0].code, result.errors[0].detail) == ("corrupt-image", "frame 2 cannot be decoded")
     assert not rb.check(run(result.fix), deep=True).findings
+    with editing(table_path(root, 1)) as columns:
+        columns[CAMERA] = [7, 8, 9]
+    assert "column-mismatch" in codes(rb.check(root))
 
 
 def test_float32_cannot_time_a_very_long_episode(tmp_path):

@@ -3,7 +3,8 @@
 # %% auto #0
 __all__ = ['root_causes', 'Inspection', 'inspect_lerobot']
 
-# %% ../../../nbs/lib/formats/lerobot/check_all.ipynb #06954bc0
+# %% ../../../nbs/lib/formats/lerobot/check_all.ipynb #a39d6bf2
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -92,6 +93,19 @@ def _across_episodes(origin: LeRobotOrigin, examined: Sequence[Examined]) -> Ite
             yield Defect("discarded-episodes", episode=recording.episode_index)
 
 
+def _blame_declared_rate(found: Inspection, origin: LeRobotOrigin, examined: Sequence[Examined]) -> None:
+    "Where every timestamp and every video contradict info.json in the same way, it is info.json that is wrong."
+    rates = [rate for one in examined for rate in one.rates.values()]
+    witnesses = {name for one in examined for name in one.rates}
+    if "timestamp" not in witnesses or len(witnesses) < 2 or math.isclose(rates[0], origin.fps, rel_tol=5e-4):
+        return
+    if all(math.isclose(rate, rates[0], rel_tol=1e-4) for rate in rates):
+        found.defects = [one for one in found.defects if one.code not in ("timestamps", "video-off-grid")]
+        detail, path = f"it says {origin.fps:g} fps, and they run at {rates[0]:.5g}", origin.root / layout.INFO
+        found.defects.append(Defect("wrong-fps", detail, path, key="fps", lerobot=origin.format != "v3.0"))
+        found.rewritable = False
+
+
 def inspect_lerobot(root: Path, deep: bool = False, workers: int | None = None) -> Inspection:
     "Everything that is wrong with the dataset in a folder."
     found, dataset = Inspection(root), None
@@ -115,5 +129,6 @@ def inspect_lerobot(root: Path, deep: bool = False, workers: int | None = None) 
     for defects in (*checks, _across_episodes(origin, examined)):
         with collecting(found.defects):
             found.defects += defects
+    _blame_declared_rate(found, origin, examined)
     found.defects = root_causes(found.defects)
     return found

@@ -67,6 +67,12 @@ _DAMAGE = {
 _DISORDER = {
     "wrong-version": Kind("The version label does not match the files", lerobot=True),
     "wrong-total": Kind("A total in info.json is wrong", lerobot=True),
+    "wrong-fps": Kind(
+        "Rows and videos agree on another rate than info.json's",
+        None,
+        lerobot=True,
+        advice="Correct fps in meta/info.json. A rewrite before that would stamp the wrong rate on everything.",
+    ),
     "wrong-splits": Kind("A split names episodes that do not exist"),
     "missing-key": Kind("The metadata lacks keys or columns that readers look up", lerobot=True, groot=True),
     "loose-json": Kind("JSON files have a byte-order mark or blank lines", lerobot=True, groot=True),

@@ -96,6 +96,7 @@ class Examined:
     table: StoredTable | None = None
     moments: dict[str, Stats] = field(default_factory=dict)  # of the columns whose values are all finite
     codecs: dict[str, str] = field(default_factory=dict)
+    rates: dict[str, float] = field(default_factory=dict)  # of the timestamps and of each video; NaN if unsteady
 
 
 def _examine_rows(episode: Episode, recording: LeRobotRecording, labels: Mapping[str, str], found: Examined) -> None:
@@ -105,6 +106,8 @@ def _examine_rows(episode: Episode, recording: LeRobotRecording, labels: Mapping
     for name, values in columns.items():
         if name not in BOOKKEEPING and np.isfinite(values).all():
             found.moments[name] = describe(values.reshape(len(values), -1).T, quantiles=False)
+    if len(steps := np.diff(columns["timestamp"].astype(np.float64))):
+        found.rates["timestamp"] = float(1 / steps.mean()) if np.ptp(steps) <= TOLERANCE else np.nan
     found.defects += _check_numbering(recording, table, columns)
     found.defects += _check_timestamps(recording, table, columns["timestamp"])
     found.defects += _check_values(episode, table, columns, labels)
@@ -123,7 +126,7 @@ def examine(episode: Episode, labels: Mapping[str, str], deep: bool = False) -> 
             if camera in recording.origin.videos:
                 clip, notes = recording.camera(camera)
                 assert isinstance(clip, VideoClip)
-                found.codecs[camera] = clip.index.format.codec
+                found.codecs[camera], found.rates[camera] = clip.index.format.codec, clip.index.rate
                 found.defects += check_video(recording, camera, clip, notes, deep)
             elif found.table:
                 found.defects += _check_images(recording, found.table, camera, deep)

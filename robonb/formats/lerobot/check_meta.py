@@ -70,7 +70,10 @@ def _weigh(origin: LeRobotOrigin, note: Note) -> Defect:
 
 def check_notes(origin: LeRobotOrigin) -> Iterator[Defect]:
     "What the reader read around."
-    return (_weigh(origin, note) for note in origin.notes)
+    absent = {note.place for note in origin.notes if note.code == "absent-camera"}
+    for note in origin.notes:
+        if note.place not in absent or note.code == "absent-camera":
+            yield _weigh(origin, note)
 
 # %% ../../../nbs/lib/formats/lerobot/check_meta.ipynb #97fcdcc7
 def _placeholders(template: str) -> set[str]:

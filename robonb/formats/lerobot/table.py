@@ -110,7 +110,7 @@ class StoredTable:
             for cell in images.to_pylist()
         ]
         for cell in (cell for cell in cells if not cell.get("bytes")):
-            if not cell.get("path"):
+            if not cell.get("path") or not isinstance(cell["path"], str):
                 raise ValueError("has a frame without an image")
             file = inside(self.root, cell["path"])
             with reading(file):
