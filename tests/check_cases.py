@@ -121,6 +121,12 @@ def delete_episode_by_hand(root):
             del lines[1]
 
 
+def add_empty_episode(root):
+    with editing(root / "meta/episodes.jsonl") as lines:
+        lines.append({"episode_index": 3, "tasks": [], "length": 0})
+    info_with(total_episodes=4)(root)
+
+
 def wrong_length(root):
     with editing(root / "meta/episodes.jsonl") as lines:
         lines[0]["length"] = 9
@@ -199,6 +205,10 @@ _EITHER = {
         feature_with("observation.images.x", dtype="image", shape=[8, 8, 3]),
         "absent-camera",
     ),
+    "action with an extra axis": (
+        column_with("action", lambda rows: [[row.tolist()] for row in rows]),
+        "wrong-nesting",
+    ),
     "jitter": (column_with("timestamp", lambda times: times * np.float32(1.01)), "timestamps"),
     "late start": (column_with("timestamp", lambda times: times + np.float32(1 / 30)), "timestamps"),
     "frames from one": (column_with("frame_index", lambda values: values + 1), "wrong-frame-index"),
@@ -237,6 +247,8 @@ _V21 = {
     "flat camera statistics": (stats_with(lambda stats: stats.get(CAMERA, {}).update(mean=[0.5] * 3)), "bad-stats"),
     "statistics without count": (stats_with(lambda stats: stats["action"].pop("count", 0)), "bad-stats"),
     "marked tasks": (rewrite("meta/tasks.jsonl", lambda data: b"\xef\xbb\xbf" + data), "loose-json"),
+    "task not listed": (rewrite("meta/episodes.jsonl", lambda data: data.replace(b"place", b"pick")), "task-list"),
+    "empty last episode": (add_empty_episode, "empty-episode"),
     "blank line": (rewrite("meta/episodes.jsonl", lambda data: data + b"\n"), "loose-json"),
 }
 _V30 = {

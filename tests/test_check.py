@@ -15,6 +15,7 @@ import pytest
 from check_cases import CASES, EVERY_CASE, codes, sound_datasets, variant
 from helpers import CAMERA, CODECS, REPO, VERSIONS, contents, dataset_in, editing, table_path, video_path
 from jobs import last_line, run_job, shown_as
+from test_reading import LENGTHS, REFUSED
 
 import robonb as rb
 from robonb.demo.numbered import numbered_dataset, paint_number
@@ -48,6 +49,17 @@ def test_each_cause_is_named_once_and_its_fix_works(sound, tmp_path, version, ki
         assert result.findings[0].fix == result.fix
         fixed = rb.check(run(result.fix), deep=True)
         assert not codes(fixed) and fixed.verdicts[f"lerobot {version}"].ok, fixed
+
+
+@pytest.mark.parametrize(("version", "damage", "cause"), REFUSED, ids=[cause for *_, cause in REFUSED])
+def test_what_the_writer_refuses_is_one_error(tmp_path, version, damage, cause):
+    root = dataset_in(version, tmp_path / "in", lengths=LENGTHS)
+    damage(root)
+    result = rb.check(root)
+    errors = [one for one in result.errors if one.code != "camera-axes"]  # one case also declares a camera without them
+    assert len(errors) == 1 and "unexpected-error" not in codes(result), result
+    assert not any(verdict.ok for verdict in result.verdicts.values())
+    assert result.fix is None or not codes(rb.check(run(result.fix)))
 
 
 def test_many_episodes_with_one_cause_are_one_finding(tmp_path):

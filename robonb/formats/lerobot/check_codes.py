@@ -145,7 +145,8 @@ class Defect:
     @classmethod
     def of(cls, error: DamagedError) -> "Defect":
         code = error.code if error.code in KINDS else "unreadable-file"
-        return cls(code, error.cause, error.path, error.episode, error.camera)
+        says_it_all = code in ("missing-file", "empty-file", "lfs-pointer", "no-parquet-footer")
+        return cls(code, "" if says_it_all else error.cause, error.path, error.episode, error.camera)
 
     @property
     def kind(self) -> Kind:

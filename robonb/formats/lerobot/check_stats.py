@@ -75,7 +75,7 @@ def _compare(
 
 
 def _cannot_be_pooled(name: str, stats: Mapping[str, Any]) -> bool:
-    shapes = {key: getattr(_numbers(stats.get(key)), "shape", ()) for key in (*MOMENTS, *stats)}
+    shapes = {key: getattr(_numbers(stats.get(key)), "shape", ()) for key in {*MOMENTS, *stats}}
     wanted = {(3, 1, 1)} if "image" in name else set(shapes.values()) - {()}
     return shapes.pop("count", ()) != (1,) or not set(shapes.values()) <= wanted
 

@@ -4,7 +4,8 @@
 __all__ = ['STANDARD_PATHS', 'INFO', 'MODALITY', 'STATS', 'EPISODES_JSONL', 'EPISODE_STATS', 'EPISODES_FOLDER', 'TASKS_JSONL',
            'PROVENANCE', 'MODALITY_SECTIONS', 'LABEL_TABLES', 'PathTemplate']
 
-# %% ../../../nbs/lib/formats/lerobot/layout.ipynb #fa8f3e4f
+# %% ../../../nbs/lib/formats/lerobot/layout.ipynb #d52471fe
+import functools
 import re
 import string
 from pathlib import Path
@@ -28,6 +29,7 @@ TASKS_JSONL, PROVENANCE = "meta/tasks.jsonl", "meta/provenance.jsonl"
 MODALITY_SECTIONS = ("state", "action", "video", "annotation")
 LABEL_TABLES = {"task": "meta/tasks.parquet", "subtask": "meta/subtasks.parquet"}
 
+_inside = functools.lru_cache(maxsize=1024)(inside)  # each episode asks for its paths several times
 _ROLES = {"chunk": "chunk", "file": "file|part|shard", "camera": "key|cam|view|name|video$", "episode": "ep|index|id"}
 
 # %% ../../../nbs/lib/formats/lerobot/layout.ipynb #1dbe58e7
@@ -51,7 +53,7 @@ class PathTemplate:
         self.packed = "{episode:" not in self.pattern
 
     def path(self, episode: int = 0, chunk: int = 0, file: int = 0, camera: str = "") -> Path:
-        return inside(self.root, self.pattern.format(episode=episode, chunk=chunk, file=file, camera=camera))
+        return _inside(self.root, self.pattern.format(episode=episode, chunk=chunk, file=file, camera=camera))
 
     def existing(self, camera: str = "") -> list[Path]:
         "The files on disk that fit the template, in order."
