@@ -128,7 +128,7 @@ def test_language_columns_follow_their_frames(tmp_path):
     assert said == [("reach", 0), ("hover", 0.3), ("grasp", 0.4)] and "Language messages" in result.notes[0]
     assert [row for row in range(7) if found["items"][row]["language_events"]] == [5]
     older = rb.clean(root, tmp_path / "older", format="v2.1")
-    assert "error" not in lerobot_reads("v2.1", [older])[0] and "cannot hold language" in older.notes[0]
+    assert "error" not in lerobot_reads("v2.1", [older])[0] and "cannot load in v2.1" in older.notes[0]
     assert "language_events" in pq.read_schema(root / "data/chunk-000/file-000.parquet").names
 
 
