@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from .data.stale import stale_mask as stale_mask
     from .formats.io import open_dataset as open_dataset
     from .formats.io import write_dataset as write_dataset
+    from .stages.check import check as check
     from .stages.clean import clean as clean
     from .stages.convert import convert as convert
 

@@ -162,6 +162,38 @@ def test_slower_video_is_paired_by_time(tmp_path):
     assert read_numbers(rb.open_dataset(rewritten(root))[0].frames("top")) == [0, 0, 3, 3, 3, 6, 6, 6, 6]
 
 
+@pytest.mark.parametrize(("frames", "rate"), [(305, 30.5), (295, 29.5)])
+def test_video_at_nearly_the_same_rate_is_paired_by_time(tmp_path, frames, rate):
+    root = numbered_dataset(tmp_path / "in", [300])
+    write_numbered_video(video_path(root, 0), range(frames), fps=rate)
+    assert read_numbers(rb.open_dataset(root)[0].frames("top", [0, 180, -1])) == [0, round(6 * rate), frames - 1]
+
+
+def test_a_measured_rate_becomes_one_that_video_can_have(tmp_path):
+    result = rewritten(numbered_dataset(tmp_path / "in", LENGTHS, fps=30.0004), "v3.0")
+    assert read_meta(result)["fps"] == 30
+    assert_holds(result, NUMBERS)
+
+
+def test_odd_columns_and_task_keys(tmp_path):
+    root = numbered_dataset(tmp_path / "in", [3], cameras=[])
+    tables_with(lambda columns: columns.update(blob=[b"x"] * 3, none=[[]] * 3, words=[["a", "b"]] * 3))(root)
+    with editing(root / "meta/tasks.jsonl") as lines:
+        lines[0]["difficulty"] = 2
+    packed = rewritten(root, "v3.0")
+    assert set(read_meta(packed)["features"]) == {"action", "observation.state", *BOOKKEEPING}
+    assert all(name in packed.notes[-1] for name in ("blob", "none", "words"))
+    back = rb.write_dataset(rb.open_dataset(packed), tmp_path / "back", "v2.1")
+    assert read_lines(back.path / "meta/tasks.jsonl") == [{"task_index": 0, "task": "pick", "difficulty": 2}]
+
+
+def test_a_merge_keeps_precision_that_one_input_did_not_declare(tmp_path):
+    roots = [numbered_dataset(tmp_path / name, [2], columns=[{"force": np.full(2, 0.1, name)}]) for name in ("float32", "float64")]
+    feature_with("force", dtype="float32")(roots[1])
+    merged = rb.open_dataset(rb.convert(roots, tmp_path / "out"))
+    assert [episode["force"][0] for episode in merged] == [np.float32(0.1), 0.1] and not merged.notes
+
+
 def test_rows_removed_without_their_frames_find_them_by_timestamp(tmp_path):
     root, kept = numbered_dataset(tmp_path / "in", [10]), [0, 1, 2, 6, 7, 9]
     pq.write_table(pq.read_table(table_path(root, 0)).take(kept), table_path(root, 0))
@@ -252,6 +284,8 @@ REFUSED = [
     ("v2.1", drifting_rows_and_long_video, "timestamps do not say"),
     ("v2.1", lambda root: write_numbered_video(video_path(root, 0), range(40), fps=60), "60 fps against 30"),
     ("v2.1", lambda root: video_path(root, 1).write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
+    ("v2.1", info_with(fps=20), "run at 30 fps, but info.json says 20"),
+    ("v2.1", one_table_with(frame_index=np.arange(11)[::-1], timestamp=np.arange(11)[::-1] / 30), "not in the order"),
     ("v3.0", shift_window, "overlaps another episode's"),
     ("v3.0", info_with(storage_format="lance"), "stored as Lance"),
 ]

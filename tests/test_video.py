@@ -1,3 +1,4 @@
+import struct
 from dataclasses import replace
 from fractions import Fraction
 
@@ -122,6 +123,16 @@ def test_400_joined_clips_stay_on_the_grid(tmp_path, fps):
         stream = container.streams.video[0]
         times = sorted(packet.pts * stream.time_base for packet in container.demux(stream) if packet.size)
         assert times == [frame / fps for frame in range(2800)] and stream.average_rate == fps
+
+
+def test_a_rotation_tag_survives_a_cut_at_the_start(tmp_path):
+    data = bytearray(clip(tmp_path).path.read_bytes())
+    at = data.index(b"tkhd") + 44
+    data[at : at + 20] = struct.pack(">5i", -0x10000, 0, 0, 0, -0x10000)
+    (tmp_path / "turned.mp4").write_bytes(data)
+    splice(index_video(tmp_path / "turned.mp4"), np.arange(3, 30), tmp_path / "cut.mp4", FPS)
+    with av.open(str(tmp_path / "cut.mp4")) as container:
+        assert abs(next(container.decode(video=0)).rotation) == 180
 
 
 def test_an_odd_size_is_kept(tmp_path):

@@ -6,10 +6,9 @@ __all__ = ['progress_bar', 'announce']
 # %% ../../nbs/lib/core/console.ipynb #7ea936da
 import io
 import sys
-from contextlib import suppress
-from typing import Any, NoReturn, TextIO
-
-from tqdm import tqdm
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TextIO
 
 # %% ../../nbs/lib/core/console.ipynb #cd284035
 def _batch_terminal() -> TextIO | None:
@@ -23,15 +22,20 @@ def _batch_terminal() -> TextIO | None:
     return sys.__stderr__
 
 
-def progress_bar(label: str | None, total: int, unit: str | None) -> "tqdm[NoReturn]":
-    "A bar that appears once work has taken a moment, and never in a log file. Without a unit it shows no count."
+@contextmanager
+def progress_bar(label: str | None, total: int, unit: str | None) -> Iterator[Callable[[int], object]]:
+    "A function that advances a bar. The bar appears once work has taken a moment, and never in a log file."
     terminal = _batch_terminal()
     in_notebook = terminal is None and "ipykernel" in sys.modules
     stream = terminal or sys.stderr
-    hidden = label is None or not (in_notebook or stream.isatty())
-    count = f"{{n}}/{{total}} {unit} " if unit else ""
-    layout = "{l_bar}{bar}| " + count + "[{elapsed}<{remaining}]"
-    return tqdm(desc=label, total=total, file=stream, disable=hidden, delay=0.3, dynamic_ncols=True, bar_format=layout)
+    if label is None or not (in_notebook or stream.isatty()):
+        yield lambda amount: None
+        return
+    from tqdm import tqdm
+
+    layout = "{l_bar}{bar}| " + (f"{{n}}/{{total}} {unit} " if unit else "") + "[{elapsed}<{remaining}]"
+    with tqdm(desc=label, total=total, file=stream, delay=0.3, dynamic_ncols=True, bar_format=layout) as bar:
+        yield bar.update
 
 
 def announce(text: str) -> None:

@@ -55,14 +55,14 @@ def parallel_map(
     running: dict[Future[Result], int] = {}
     results: dict[int, Result] = {}
     owner = nullcontext(executor) if executor else ThreadPoolExecutor(workers)
-    with owner as pool, progress_bar(label, sum(map(weight, items)), unit) as bar:
+    with owner as pool, progress_bar(label, sum(map(weight, items)), unit) as advance:
         try:
             while len(results) < len(items):
                 running |= {pool.submit(function, items[at]): at for at in islice(waiting, 2 * workers - len(running))}
                 for future in sorted(wait(running, return_when=FIRST_COMPLETED).done, key=running.__getitem__):
                     position = running.pop(future)
                     results[position] = future.result()
-                    bar.update(weight(items[position]))
+                    advance(weight(items[position]))
         finally:
             # After a failure, no task may still be writing when the caller lets go of its lock.
             wait([future for future in running if not future.cancel()])

@@ -108,7 +108,8 @@ class Dataset:
             }
         )
         scalars = [{k: v for k, v in r.metadata.items() if not isinstance(v, list | dict)} for r in recordings]
-        return table.join(pd.DataFrame(scalars), rsuffix="_stored") if any(scalars) else table
+        stored = pd.DataFrame(scalars).rename(columns={name: f"{name}_stored" for name in table})
+        return table.join(stored) if any(scalars) else table
 
     def select(self, episodes: "ArrayLike | slice | pd.DataFrame") -> "Dataset":
         "The episodes at some positions, under a boolean mask, or in a filtered `episodes` table."

@@ -44,9 +44,8 @@ def _drifts(rows: Array, tolerance: Array) -> bool:
 
 def _pauses(signals: Array, tolerance: Array, shortest: int) -> list[range]:
     "Stretches of at least `shortest` still rows, each as long as it can be."
-    ends_agree = (np.abs(signals[shortest - 1 :] - signals[: max(0, len(signals) - shortest + 1)]) <= tolerance).all(
-        axis=1
-    )
+    travel = np.abs(signals[shortest - 1 :] - signals[: max(0, len(signals) - shortest + 1)])
+    ends_agree = (travel <= tolerance).all(axis=1)
     pauses = [range(0)]
     for start in np.flatnonzero(ends_agree).tolist():
         if start >= pauses[-1].stop and (length := _still_for(signals[start:], tolerance)) >= shortest:

@@ -4,12 +4,12 @@
 __all__ = ['first_difference', 'concat']
 
 # %% ../../nbs/lib/data/merge.ipynb #06954bc0
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from ..core.errors import MergeError, Note, ParameterError
-from .columns import BOOKKEEPING, CAMERA_DTYPES, Feature, dimension_names, picture_shape
+from .columns import BOOKKEEPING, CAMERA_DTYPES, Feature, Features, dimension_names, picture_shape
 from .dataset import Dataset
 from ..media.cameras import DepthScale
 
@@ -35,11 +35,26 @@ def _meaning(feature: Feature) -> dict[str, Any]:
     return {"dtype": feature["dtype"], "shape": picture_shape(feature), "depth": depth and asdict(depth)}
 
 
-def _require_equal(first: Dataset, other: Dataset) -> None:
+def _with_types(features: Features, changes: Features) -> Features:
+    return {name: feature | changes.get(name, {}) for name, feature in features.items()}
+
+
+def _declared_alike(parts: Sequence[Dataset], name: str) -> bool:
+    "Whether a feature is floats that all parts declare the same, though some store them with more precision."
+    stored = {part.features.get(name, {}).get("dtype", "") for part in parts}
+    declared = {str(origin.declared_dtypes.get(name)) for part in parts for origin in part.origins}
+    return stored == {"float32", "float64"} and len(declared) == 1
+
+
+def _require_equal(first: Dataset, other: Dataset, widened: Features) -> None:
     def essence(dataset: Dataset) -> dict[str, Any]:
         return {
             "fps": dataset.fps,
-            "features": {name: _meaning(item) for name, item in dataset.features.items() if name not in BOOKKEEPING},
+            "features": {
+                name: _meaning(item)
+                for name, item in _with_types(dataset.features, widened).items()
+                if name not in BOOKKEEPING
+            },
             "script_config": dataset.info.get("script_config") or _ABSENT,
             "modality": dataset.modality if first.modality and other.modality else None,
         }
@@ -57,8 +72,9 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
         raise ParameterError("concat takes a list of one or more datasets.")
     model = next((part for part in parts if part.modality), parts[0])
     info, notes = dict(parts[0].info), [note for part in parts for note in part.notes]
+    widened = {name: {"dtype": "float64"} for name in model.features if _declared_alike(parts, name)}
     for part in parts:
-        _require_equal(model, part)
+        _require_equal(model, part, widened)
         for key, value in part.info.items():
             if info.get(key) is None:
                 info[key] = value
@@ -70,4 +86,4 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
             )
     origins = list(dict.fromkeys(origin for part in parts for origin in part.origins))
     episodes = [episode for part in parts for episode in part]
-    return Dataset(episodes, model.fps, parts[0].features, origins, info, model.modality, notes)
+    return Dataset(episodes, model.fps, _with_types(parts[0].features, widened), origins, info, model.modality, notes)

@@ -26,6 +26,14 @@ class Origin(Protocol):
     labels: dict[str, dict[int, str]]  # the texts behind numbers, by kind: "task" and perhaps "subtask"
 
     @property
+    def label_extras(self) -> Mapping[str, Mapping[int, dict[str, Any]]]:
+        "What else is stored beside those texts."
+
+    @property
+    def declared_dtypes(self) -> Mapping[str, Any]:
+        "What the metadata claims, where `features` has what is stored."
+
+    @property
     def recordings(self) -> Sequence["Recording"]: ...
 
     @property

@@ -44,16 +44,18 @@ def _bytes(index: VideoIndex, packets: range) -> Iterator[bytes]:
                 yield os.pread(file.fileno(), min(_BLOCK_BYTES, ends[after - 1] - at), at)
 
 
-def join(stretches: Sequence[Stretch], path: Path, fps: Fraction, delay: int = 0) -> None:
-    "Write the stretches, which share one format and start on clean keyframes, as one MP4 file."
-    delay = max(delay, *(index.delay for index in {index for index, _ in stretches}))
+def join(stretches: Sequence[Stretch], path: Path, fps: Fraction, source: VideoIndex | None = None) -> None:
+    "Write the stretches, which share one format and start on clean keyframes, as one MP4 file turned like `source`."
+    source = source or stretches[0][0]
+    # A source's delay is kept even where it is not needed: lerobot cannot pack clips whose delays differ.
+    delay = max(index.delay for index in {source, *(index for index, _ in stretches)})
     firsts = accumulate((len(packets) for _, packets in stretches), initial=0)
     shown_as = [
         index.ranks[run.start : run.stop] - run.start + at for (index, run), at in zip(stretches, firsts, strict=False)
     ]
     keyframe = np.concatenate([index.keyframe[run.start : run.stop] for index, run in stretches])
     sizes = np.concatenate([_sizes(*stretch) for stretch in stretches])
-    header = mp4_header(stretches[0][0].path, sizes, np.concatenate(shown_as), keyframe, fps, delay)
+    header = mp4_header(stretches[0][0].path, source.path, sizes, np.concatenate(shown_as), keyframe, fps, delay)
     with open(path, "wb") as file:
         file.write(header)
         for stretch in stretches:

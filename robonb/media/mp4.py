@@ -59,9 +59,12 @@ def _table(name: bytes, rows: ArrayLike, front: bytes = b"") -> bytes:
     return _box(name, bytes(4), front, struct.pack(">I", len(values)), values.tobytes())
 
 # %% ../../nbs/lib/media/mp4.ipynb #fe19d55a
-def mp4_header(template: Path, sizes: Array, shown_as: Array, keyframe: Array, fps: Fraction, delay: int) -> bytes:
+def mp4_header(
+    template: Path, turned_like: Path, sizes: Array, shown_as: Array, keyframe: Array, fps: Fraction, delay: int
+) -> bytes:
     "All that precedes packets of these `sizes`, each `shown_as` some frame number, in a file like `template`."
     codec, geometry = describe_track(template)
+    geometry = describe_track(turned_like)[1][:36] + geometry[36:]
     clock, count = timescale(fps), len(sizes)
     tick = int(clock / fps)
     times = struct.pack(">B3xQQIQ", 1, 0, 0, clock, count * tick)  # version 1, no dates, the clock, the duration

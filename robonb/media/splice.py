@@ -75,8 +75,7 @@ class _Splice:
         pictures = frames_to_encode()
         stretches = [self.stretch(piece, copied[piece.start], pictures, scratch) for piece in pieces]
         next(pictures, None)  # runs on to the last fingerprint
-        # The source's delay is kept even where it is not needed: lerobot cannot pack clips whose delays differ.
-        join(stretches, path, self.fps, self.source.delay)
+        join(stretches, path, self.fps, self.source)
         converted = replace(self.source.format, codec=self.target.codec) != self.target
         exact = copied | (self.lossless and not converted)
         # Depth is resized by picking pixels, which block means cannot vouch for.

@@ -59,7 +59,7 @@ def check(
     )
     if report:
         try:
-            write_json(report, result.to_dict(), indent=2)
+            write_json(report, result.to_dict())
         except OSError as error:
             raise OutputError(f"Cannot write {report}: {error.strerror}.") from None
     return result

@@ -6,7 +6,7 @@ __all__ = ['Reason', 'Judged', 'CleanResult']
 # %% ../../nbs/lib/stages/clean_report.ipynb #1e2c182d
 import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -105,55 +105,58 @@ class CleanResult:
             "frames_written": sum(map(len, self.written.episodes)),
         }
 
+    def frames_kept(self, one: Judged) -> int:
+        return sum(len(self.written.episodes[at]) for at in self.outputs[one])
+
     @property
     def episodes(self) -> "pd.DataFrame":
         "A row per stored episode."
-        import pandas as pd
-
-        rows = []
-        for one, numbers in self.outputs.items():
-            row = _place(one) | {"outcome": self.outcome(one), "new_episode": numbers[0] if numbers else None}
-            row |= {"frames": len(one.source), "kept": sum(len(self.written.episodes[at]) for at in numbers)}
-            row |= {reason.name.lower(): one.count(reason) for reason in reversed(Reason) if reason}
-            row["cuts"] = len(one.cuts)
-            if self.written.reencoded_frames is not None:
-                row["reencoded"] = sum(self.written.reencoded_frames[at] for at in numbers)
-            rows.append(row | {"task": next(iter(one.source.recording.tasks), "")})
-        return pd.DataFrame(rows).astype({"new_episode": "Int64"})
+        return _episodes_table(self)
 
     @property
     def cuts(self) -> "pd.DataFrame":
         "A row per stretch removed from an episode that stays, in stored frame numbers with an exclusive end."
-        import pandas as pd
-
-        rows = [
-            _place(one)
-            | {"start": cut.start, "end": cut.stop, "frames": len(cut), "seconds": len(cut) / one.source.fps}
-            for one, numbers in self.outputs.items()
-            for cut in (one.cuts if numbers else ())
-        ]
-        return pd.DataFrame(rows, columns=["source", "episode", "start", "end", "frames", "seconds"])
+        return _cuts_table(self)
 
     def summary(self) -> str:
         "A few lines for a terminal."
-        count = self.counters
-        stale = count["zero_frames"] + count["frozen_leadin_frames"]
-        gone = [f"{count[f'episodes_{key}']} {word}" for key, word in _GONE.items() if count[f"episodes_{key}"]]
-        lines = [
-            self.written.headline,
-            f"Stale frames: {stale:,} of {count['total_frames']:,}"
-            f" in {counted(count['episodes_with_stale'], 'episode')}"
-            f" ({count['zero_frames']:,} zero, {count['frozen_leadin_frames']:,} frozen)",
-            *[f"Idle frames: {count['idle_frames']:,}"] * bool(count["idle_frames"]),
-            f"Episodes left out: {', '.join(gone) or 'none'}",
-        ]
-        return "\n".join([*lines, *(f"- {note}" for note in self.notes)])
+        return "\n".join([self.written.headline, *_counter_lines(self.counters), *(f"- {note}" for note in self.notes)])
 
     __repr__ = summary
 
+# %% ../../nbs/lib/stages/clean_report.ipynb #a1267131
+def _episodes_table(result: CleanResult) -> "pd.DataFrame":
+    import pandas as pd
 
-_GONE = {"discarded": "discarded", "dropped": "with no frame left", "broken": "damaged"}
+    rows, reencoded = [], result.written.reencoded_frames
+    for one, numbers in result.outputs.items():
+        row: dict[str, Any] = {"source": one.source.recording.origin.root.name, "episode": one.source.episode_index}
+        row |= {"outcome": result.outcome(one), "new_episode": numbers[0] if numbers else None}
+        row |= {"frames": len(one.source), "kept": result.frames_kept(one)}
+        row |= {reason.name.lower(): one.count(reason) for reason in reversed(Reason) if reason}
+        row["cuts"] = len(one.cuts)
+        if reencoded is not None:
+            row["reencoded"] = sum(reencoded[at] for at in numbers)
+        rows.append(row | {"task": next(iter(one.source.tasks), "")})
+    return pd.DataFrame(rows).astype({"new_episode": "Int64"})
 
 
-def _place(one: Judged) -> dict[str, Any]:
-    return {"source": one.source.recording.origin.root.name, "episode": one.source.episode_index}
+def _cuts_table(result: CleanResult) -> "pd.DataFrame":
+    import pandas as pd
+
+    rows = []
+    for episode, cuts in ((one.source, one.cuts) for one, numbers in result.outputs.items() if numbers):
+        place = episode.recording.origin.root.name, episode.episode_index
+        rows += [(*place, cut.start, cut.stop, len(cut), len(cut) / episode.fps) for cut in cuts]
+    return pd.DataFrame(rows, columns=["source", "episode", "start", "end", "frames", "seconds"])
+
+
+def _counter_lines(count: dict[str, int]) -> Iterator[str]:
+    zero, frozen = count["zero_frames"], count["frozen_leadin_frames"]
+    where = f" in {counted(count['episodes_with_stale'], 'episode')} ({zero:,} zero, {frozen:,} frozen)"
+    yield f"Stale frames: {zero + frozen:,} of {count['total_frames']:,}{where if zero else ''}"
+    if count["idle_frames"]:
+        yield f"Idle frames: {count['idle_frames']:,}"
+    words = {"episodes_discarded": "discarded", "episodes_dropped": "with no frame left", "episodes_broken": "damaged"}
+    if gone := [f"{count[key]} {word}" for key, word in words.items() if count[key]]:
+        yield f"Episodes left out: {', '.join(gone)}"

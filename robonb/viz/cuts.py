@@ -34,10 +34,7 @@ def _name(one: Judged) -> str:
 
 def timeline(result: CleanResult, most: int = 80) -> Picture:
     "A bar per episode, coloured by what became of each frame. Of many episodes, those that lost most."
-    lost = {
-        one: len(one.source) - sum(len(result.written.episodes[at]) for at in new)
-        for one, new in result.outputs.items()
-    }
+    lost = {one: len(one.source) - result.frames_kept(one) for one in result.judged}
     chosen = set(sorted(lost, key=lambda one: -lost[one])[:most])
     shown = [one for one in result.judged if one in chosen]
     boxes: dict[Reason | str, list[list[tuple[float, float]]]] = {key: [] for key in _STYLES}
@@ -68,9 +65,8 @@ def timeline(result: CleanResult, most: int = 80) -> Picture:
 # %% ../../nbs/lib/viz/cuts.ipynb #6887d9b7
 def frames_around_cuts(result: CleanResult, most: int = 4) -> Picture | Html:
     "The last frame before and the first frame after each of the largest cuts, from the first camera."
-    cuts = sorted(
-        ((one, cut) for one, new in result.outputs.items() if new for cut in one.cuts), key=lambda pair: -len(pair[1])
-    )[:most]
+    cuts = [(one, cut) for one, new in result.outputs.items() if new for cut in one.cuts]
+    cuts = sorted(cuts, key=lambda pair: -len(pair[1]))[:most]
     if not cuts or not cuts[0][0].source.cameras:
         text = "The dataset has no camera." if cuts else "No episode was cut."
         return Html(text, text)

@@ -51,6 +51,7 @@ _DAMAGE = {
     "episode-not-found": _damage("An episode's rows are in no data file, or in several"),
     "length-mismatch": _damage("The number of rows differs from the episode's length", ""),
     "column-mismatch": _damage("Episodes differ in their columns", ""),
+    "shuffled-rows": _damage("Rows are not in the order of their frames and times", "Sort them by frame_index."),
     "unknown-task": _damage("Rows name a task that has no text", "Add the text to the table of tasks."),
     "frame-count": _damage("Video frames and rows cannot be paired", ""),
     "frame-size": _damage("A camera's videos differ in size", ""),

@@ -111,7 +111,7 @@ class Execution:
         episodes = self.plan.episodes
         if not self.packed:
             return [[at] for at in range(len(episodes))]
-        limit = self.plan.limit("data_files_size_in_mb", 100)
+        limit = self.plan.size_caps["data_files_size_in_mb"] * 2**20
         return pack(range(len(episodes)), lambda at: [episodes[at].row_bytes * len(episodes[at].episode)], [limit])
 
     def _table_task(self, group: Sequence[int]) -> TableTask:
@@ -158,7 +158,7 @@ class Execution:
             one, cut = plan.episodes[at], self._cut.get((at, camera))
             return cut.stat().st_size if cut else one.footage[camera].size, len(one.episode) / plan.dataset.fps
 
-        limits = plan.limit("video_files_size_in_mb", 200), MAX_VIDEO_SECONDS
+        limits = plan.size_caps["video_files_size_in_mb"] * 2**20, MAX_VIDEO_SECONDS
         return pack(positions, costs, limits, kind=lambda at: plan.target(plan.episodes[at], camera))
 
     def _join_tasks(self) -> dict[tuple[str, int], tuple[list[int], JoinTask]]:

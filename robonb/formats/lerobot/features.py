@@ -50,6 +50,7 @@ def _declared_shape(feature: Feature) -> list[int]:
 def _as_stored(declared: Feature, column: pa.Array) -> Feature:
     "The declaration of a table column, made to fit the column."
     values, found = unnest(column)
+    found = tuple(size or -1 for size in found)  # lists that are empty here may not be elsewhere
     shape, kind = _declared_shape(declared), values.type
     if declared.get("dtype") == "language":
         return {**declared, "shape": shape}

@@ -8,7 +8,7 @@ import functools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,7 @@ class Files:
 
     def __init__(self, root: Path, info: Mapping[str, Any], entries: Sequence[Entry], camera: str = "") -> None:
         self.entries, self.camera, self.chunks_size = entries, camera, info["chunks_size"]
+        self._counted: dict[Path | None, dict[int, tuple[Path, range]]] = {}
         self.prefix = f"videos/{camera}/" if camera else "data/"
         key, self.notes = "video_path" if camera else "data_path", []
         standard = [PathTemplate(root, paths[bool(camera)]) for paths in STANDARD_PATHS.values()]
@@ -75,6 +76,16 @@ class Files:
         "The files that may hold an episode."
         return [path] if (path := self.named(entry)) else self.template.existing(self.camera)
 
+    def counted(self, named: Path | None, size_of: Callable[[Path], int]) -> dict[int, tuple[Path, range]]:
+        "Where the episodes that name a file, or none, lie if they follow each other without a gap."
+        if named not in self._counted:
+            entries = sorted(self.sharing[named], key=lambda entry: self._times(entry) or (0, 0))
+            self._counted[named] = _end_to_end(entries, {path: size_of(path) for path in self.paths(entries[0])})
+        return self._counted[named]
+
+    def _times(self, entry: Entry) -> tuple[float, float] | None:
+        return None
+
     @functools.cached_property
     def sharing(self) -> dict[Path | None, list[Entry]]:
         "The episodes that name each file."
@@ -83,7 +94,11 @@ class Files:
             groups[self.named(entry)].append(entry)
         return groups
 
-# %% ../../../nbs/lib/formats/lerobot/locate.ipynb #a1f92a10
+# %% ../../../nbs/lib/formats/lerobot/locate.ipynb #cfe525bb
+def _unnumbered_rows(path: Path) -> int:
+    return -1 if episode_rows(path) else parquet_outline(path)[1]
+
+
 class DataFiles(Files):
     def rows(self, entry: Entry) -> tuple[Path, Ranges | None]:
         "The file that holds an episode's rows, and where; None stands for all of it."
@@ -95,8 +110,7 @@ class DataFiles(Files):
                 return named, found[number]
         if len(places := self.found_by_number.get(number, [])) == 1:
             return places[0]
-        sizes = {path: parquet_outline(path)[1] for path in self.paths(entry)}  # raises if the file is the trouble
-        if not any(map(episode_rows, sizes)) and (place := _end_to_end(self.sharing[named], sizes).get(number)):
+        if place := self.counted(named, _unnumbered_rows).get(number):  # raises if the file is the trouble
             return place[0], (place[1],)
         raise DamagedError(
             "episode-not-found", named or self.template.root, f"{len(places) or 'no'} data files hold its rows"
@@ -130,7 +144,7 @@ class VideoFiles(Files):
                 return named, range(*(int(frame_at(index, time)) for time in times))
         if named and len(self.sharing[named]) == 1:
             return named, range(len(index_video(named)))
-        if place := self._counted(named).get(entry["episode_index"]):
+        if place := self.counted(named, lambda path: len(index_video(path))).get(entry["episode_index"]):
             return place
         cause = "the episodes table does not say where its frames are, and the frame counts do not add up"
         raise DamagedError("window-unknown", named or self.template.root / EPISODES_FOLDER, cause)
@@ -139,7 +153,6 @@ class VideoFiles(Files):
         super().__init__(root, info, entries, camera)
         self.fps = info["fps"]
         self._fits: dict[Path, tuple[bool, bool]] = {}
-        self._places: dict[Path | None, dict[int, tuple[Path, range]]] = {}
 
     def _times(self, entry: Entry) -> tuple[float, float] | None:
         start, end = entry.get(self.prefix + "from_timestamp"), entry.get(self.prefix + "to_timestamp")
@@ -162,13 +175,6 @@ class VideoFiles(Files):
         times = self._times(entry) if self.template.packed else None
         slid = times and index.path in self._fits and all(self._fits[index.path])
         return bool(times and slid and abs(times[0] * self.fps - window.start) >= 0.5)
-
-    def _counted(self, named: Path | None) -> dict[int, tuple[Path, range]]:
-        if named not in self._places:
-            entries = sorted(self.sharing[named], key=lambda entry: self._times(entry) or (0, 0))
-            sizes = {path: len(index_video(path)) for path in self.paths(entries[0])}
-            self._places[named] = _end_to_end(entries, sizes)
-        return self._places[named]
 
     @functools.cached_property
     def _overlapping(self) -> set[int]:

@@ -145,25 +145,26 @@ def read_splits(info: Mapping[str, Any]) -> dict[str, range]:
     bounds = {name: re.fullmatch(r"\s*(\d+)\s*:\s*(\d+)\s*", str(text)) for name, text in (splits or {}).items()}
     return {name: range(int(found[1]), int(found[2])) for name, found in bounds.items() if found}
 
-# %% ../../../nbs/lib/formats/lerobot/metadata.ipynb #1851dffa
-def _texts_by_number(rows: list[dict[str, Any]], kind: str, path: Path) -> dict[int, str]:
-    texts: dict[int, str] = {}
-    for position, row in enumerate(rows):
-        candidates = [row.get(kind), row.get("__index_level_0__"), *row.values()]
-        text = next((value for value in candidates if isinstance(value, str)), None)
-        number = whole_number(row.get(f"{kind}_index", position), path, f"{kind}_index")
-        if text is None or texts.setdefault(number, text) != text:
-            raise DamagedError("bad-metadata", path, f"{kind} {number} has {'two texts' if text else 'no text'}")
-    return texts
+# %% ../../../nbs/lib/formats/lerobot/metadata.ipynb #b73c605c
+def _labels_by_number(path: Path, kind: str) -> dict[int, tuple[str, dict[str, Any]]]:
+    labels: dict[int, tuple[str, dict[str, Any]]] = {}
+    for position, row in enumerate(read_jsonl(path) if path.suffix == ".jsonl" else _table_rows(path, "")):
+        number = whole_number(row.pop(f"{kind}_index", position), path, f"{kind}_index")
+        key = next((key for key in [kind, "__index_level_0__", *row] if isinstance(row.get(key), str)), None)
+        if key is None or labels.get(number, (row[key],))[0] != row[key]:
+            raise DamagedError("bad-metadata", path, f"{kind} {number} has {'two texts' if key else 'no text'}")
+        known = key, kind, "__index_level_0__"
+        labels[number] = (
+            row[key],
+            {name: value for name, value in row.items() if name not in known and value is not None},
+        )
+    return labels
 
 
-def read_labels(root: Path, version: str) -> dict[str, dict[int, str]]:
-    "The texts of tasks, and of subtasks where there are any."
+def read_labels(root: Path, version: str) -> dict[str, dict[int, tuple[str, dict[str, Any]]]]:
+    "By number, the text of each task and whatever else is stored with it; likewise subtasks, where there are any."
     paths = {kind: root / name for kind, name in LABEL_TABLES.items() if (root / name).exists()}
     if (root / TASKS_JSONL).exists() and (version != "v3.0" or "task" not in paths):
         paths["task"] = root / TASKS_JSONL
     paths.setdefault("task", root / (LABEL_TABLES["task"] if version == "v3.0" else TASKS_JSONL))
-    return {
-        kind: _texts_by_number(list(read_jsonl(path)) if path.suffix == ".jsonl" else _table_rows(path, ""), kind, path)
-        for kind, path in paths.items()
-    }
+    return {kind: _labels_by_number(path, kind) for kind, path in paths.items()}

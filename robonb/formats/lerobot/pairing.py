@@ -30,12 +30,14 @@ def pair_frames(
     if len(window) == length:
         return (window,), []
     found = f"the video has {len(window)} frames for {length} rows"
-    if not same_rate(index, fps):
-        if not window or abs(len(window) / index.rate - length / fps) > 2 / min(index.rate, fps):
-            raise DamagedError("frame-count", index.path, f"{found}, at {index.rate:.4g} fps against {fps:g}")
+    rate = index.rate or fps
+    explained = abs(length * (rate / fps - 1))  # how many frames the difference in rate accounts for
+    if window and explained >= 0.5 and abs(len(window) / rate - length / fps) <= 1.5 / min(rate, fps):
         times = index.times[window.start] - index.times[0] + np.arange(length) / fps
         frames = np.minimum(frame_at(index, times), window.stop - 1)
         return compress(frames), [Note("other-rate", "Video at another rate than its rows is paired with them by time")]
+    if explained >= 2 or not same_rate(index, fps):
+        raise DamagedError("frame-count", index.path, f"{found}, at {rate:.4g} fps against {fps:g}")
     if len(window) < length:
         raise DamagedError("frame-count", index.path, found)
     ticks = timestamps().astype(np.float64) * fps

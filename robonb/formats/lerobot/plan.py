@@ -6,15 +6,15 @@ __all__ = ['Item', 'survey_all', 'Plan', 'pack']
 # %% ../../../nbs/lib/formats/lerobot/plan.ipynb #d52471fe
 import functools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ...core.errors import DamagedError, Note
 from ...core.parallel import parallel_map
-from ...data.columns import Feature, picture_shape
+from ...data.columns import NUMERIC_DTYPES, Feature, picture_shape
 from ...data.dataset import Dataset
 from ...data.episode import Episode
 from .features import with_picture_size
@@ -78,6 +78,19 @@ class Plan:
         ordered = {kind: dict.fromkeys(text for _, _, text in sorted(found)) for kind, found in used.items()}
         return {kind: {text: number for number, text in enumerate(texts)} for kind, texts in ordered.items()}
 
+    def label_extras(self, kind: str) -> dict[str, dict[str, Any]]:
+        "By text, what else the sources' tables say about a task or a subtask. The first source wins."
+        extras: dict[str, dict[str, Any]] = {}
+        for one in self.episodes:
+            stored = (
+                one.episode.recording.origin.label_extras[kind] if kind in one.episode.recording.origin.labels else {}
+            )
+            for texts in (texts for column, texts in one.labels.items() if self.label_columns[column] == kind):
+                extras |= {
+                    text: stored[number] for number, text in texts.items() if number in stored and text not in extras
+                }
+        return extras
+
     def renumbering(self, one: Surveyed) -> dict[str, dict[int, int]]:
         "By column, the new number for each number that an episode uses."
         return {
@@ -87,12 +100,12 @@ class Plan:
 
     @functools.cached_property
     def features(self) -> dict[str, Feature]:
-        "The features that the version can hold: v2.1 readers fail on language columns."
-        held = {
-            name: item
-            for name, item in self.dataset.features.items()
-            if item["dtype"] != "language" or self.version == "v3.0"
-        }
+        "The features that the version's readers can load. One that they cannot would make them refuse every row."
+        declared, held = {name for origin in self.dataset.origins for name in origin.declared_dtypes}, {}
+        for name, item in self.dataset.features.items():
+            loadable = item["dtype"] in {*NUMERIC_DTYPES, "image"} or (item["dtype"], item["shape"]) == ("string", [1])
+            if (loadable or name in declared) and (item["dtype"] != "language" or self.version == "v3.0"):
+                held[name] = item
         return held | {camera: with_picture_size(held[camera], *size) for camera, size in self.resized.items()}
 
     @functools.cached_property
@@ -136,31 +149,29 @@ class Plan:
             and self.target(one, camera) == footage.format
         )
 
-    def limit(self, key: str, default: float) -> float:
-        "A file size cap from info.json, in bytes."
-        value = self.dataset.info.get(key)
-        return (value if isinstance(value, int | float) and value > 0 else default) * 2**20
+    @functools.cached_property
+    def size_caps(self) -> dict[str, float]:
+        "The source's limits for v3.0 files, in MiB, or else lerobot's."
+        caps: dict[str, float] = {"data_files_size_in_mb": 100, "video_files_size_in_mb": 200}
+        stored = {key: self.dataset.info.get(key) for key in caps}
+        return caps | {key: cap for key, cap in stored.items() if isinstance(cap, int | float) and cap > 0}
 
-    def notes(self) -> list[Note]:
+    def notes(self) -> Iterator[Note]:
         "What the plan changes that nobody asked for."
-        notes = [note for one in self.episodes for note in one.notes]
+        yield from (note for one in self.episodes for note in one.notes)
         for name in self.dataset.features.keys() - self.features.keys():
-            notes.append(Note("language-column", "v2.1 cannot hold language columns; they are left out", name))
+            yield Note("unwritable-column", f"Columns that lerobot cannot load in {self.version} are left out", name)
         for camera, usual in self.video_formats.items():
             others = {one.footage[camera].format.codec for one in self.episodes} - {usual.codec}
             if others and not self.pixels.codec:
-                notes.append(
-                    Note("transcoded", f"Clips in {', '.join(sorted(others))} are re-encoded as {usual.codec}", camera)
+                yield Note(
+                    "transcoded", f"Clips in {', '.join(sorted(others))} are re-encoded as {usual.codec}", camera
                 )
         if any(old != new for one in self.episodes for old, new in self.renumbering(one)["task_index"].items()):
-            unsure = [
-                name
-                for name, item in self.features.items()
-                if name.startswith("annotation.") and "int" in item["dtype"]
-            ]
             text = "Tasks were renumbered, but not in annotation columns that modality.json does not name"
-            notes += [Note("unmapped-annotation", text, name) for name in unsure if name not in self.label_columns]
-        return notes
+            for name, feature in self.features.items():
+                if name.startswith("annotation.") and "int" in feature["dtype"] and name not in self.label_columns:
+                    yield Note("unmapped-annotation", text, name)
 
 # %% ../../../nbs/lib/formats/lerobot/plan.ipynb #7c4596aa
 def pack(

@@ -53,7 +53,12 @@ class LeRobotOrigin:
         self.info = read_info(root)
         self.fps: float = self.info["fps"]
         self.format = stored_version(root, self.info.get("codebase_version"))
-        self.labels = read_labels(root, self.format)
+        stored = read_labels(root, self.format)
+        self.labels = {kind: {at: text for at, (text, _) in rows.items()} for kind, rows in stored.items()}
+        self.label_extras = {
+            kind: {at: more for at, (_, more) in rows.items() if more} for kind, rows in stored.items()
+        }
+        self.declared_dtypes = {name: feature.get("dtype") for name, feature in self.info["features"].items()}
         self.modality = read_modality(root) if with_modality else None
         self.listed = read_entries(root, self.format)
         self.entries = [entry for entry in self.listed if entry["length"]]

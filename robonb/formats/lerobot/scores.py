@@ -39,13 +39,8 @@ def find_scores(plan: Plan) -> tuple[dict[str, dict[Origin, pa.Schema]], list[No
             if schema.equals(first) and schema.metadata.get(_INFO) == first.metadata.get(_INFO):
                 alike[origin] = schema
             else:
-                notes.append(
-                    Note(
-                        "file-clash",
-                        "Scores that differ in kind from the first input's are left out",
-                        f"{origin.root.name}/scores/{path.name}",
-                    )
-                )
+                text = "Scores that differ in kind from the first input's are left out"
+                notes.append(Note("file-clash", text, f"{origin.root.name}/scores/{path.name}"))
     return scores, notes
 
 
@@ -65,6 +60,5 @@ def write_scores(plan: Plan, name: str, schemas: dict[Origin, pa.Schema], root: 
             frames = np.searchsorted(rows, to_numpy(table["frame_index"]))
             keys = dict(zip(_KEYS, (frames + plan.first_indexes[at], np.full(len(frames), at), frames), strict=True))
             if len(table):
-                writer.write_table(
-                    pa.table({column: keys.get(column, table[column]) for column in schema.names}, schema)
-                )
+                columns = [keys.get(column, table[column]) for column in schema.names]
+                writer.write_table(pa.table(columns, schema=schema))

@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from ...core.errors import Note, located
+from ...core.errors import DamagedError, Note, located
 from ...data.columns import to_numpy
 from ...data.dataset import Dataset
 from ...data.episode import Episode
 from ...data.source import TableSource
 from .annotations import with_spans, with_tasks
+from .pairing import same_rate
 from ...media.cameras import VideoClip
 from ...media.encode import frame_rate
 from ...media.index import VideoFormat
@@ -101,6 +102,16 @@ def _moved_metadata(episode: Episode) -> tuple[dict[str, Any], list[Note]]:
     return with_spans(episode.recording.metadata, after, episode.fps), notes
 
 
+def _require_true_rate(episode: Episode, clip: VideoClip) -> None:
+    "Where rows and video agree on another rate than the declared one, writing would change the speed of both."
+    rate, fps = clip.index.rate, episode.recording.origin.fps
+    if not same_rate(clip.index, fps) and len(clip) > 1:
+        step = np.median(np.diff(to_numpy(episode.recording.table().read(["timestamp"])[0])))
+        if abs(step * rate - 1) < 0.01:
+            cause = f"the video and the timestamps run at {rate:.5g} fps, but info.json says {fps:g}; correct it there"
+            raise DamagedError("wrong-fps", clip.path, cause)
+
+
 def survey(episode: Episode, columns: Mapping[str, str], every_column: bool = False) -> Surveyed:
     "Look an episode over, given the `label_columns`. Raises `DamagedError` if it cannot be written correctly."
     with located(episode.episode_index):
@@ -114,6 +125,7 @@ def survey(episode: Episode, columns: Mapping[str, str], every_column: bool = Fa
         with located(episode.episode_index, camera):
             clip, remarks = episode.recording.camera(camera)
             assert isinstance(clip, VideoClip)
+            _require_true_rate(episode, clip)
             footage[camera] = Footage.of(clip.take(rows) if episode.steps else clip, episode.fps)
         notes += remarks
     metadata, span_notes = _moved_metadata(episode)

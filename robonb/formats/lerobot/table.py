@@ -65,7 +65,7 @@ class StoredTable:
     types: Mapping[str, ColumnType]
 
     def read(self, columns: Sequence[str] | None = None) -> pa.Table:
-        "The named columns. Reading them all also checks that the file has no others."
+        "The named columns. Reading them all also checks that the file has no others, and that its rows are in order."
         stored, count = parquet_outline(self.path)
         rows = self.rows or (range(count),)
         if (found := sum(map(len, rows))) != self.length:
@@ -77,7 +77,10 @@ class StoredTable:
             raise DamagedError("column-mismatch", self.path, f"it has columns that other episodes lack: {some(others)}")
         names = list(columns or self.types)
         table = read_rows(self.path, [name for name in names if name in stored], rows)
-        return pa.table({name: self._column(table, name) for name in names})
+        table = pa.table({name: self._column(table, name) for name in names})
+        if columns is None and all((np.diff(to_numpy(table[name])) < 0).any() for name in ("frame_index", "timestamp")):
+            raise DamagedError("shuffled-rows", self.path, "its rows are not in the order of their frames and times")
+        return table
 
     def row_bytes(self) -> float:
         return file_stamp(self.path)[0] / parquet_outline(self.path)[1]

@@ -23,6 +23,7 @@ from .replaced import expendable_in_place, expendable_when_overwriting
 from .scores import write_scores
 from .write_meta import write_meta
 from ..write_result import Skipped, WriteResult
+from ...media.encode import frame_rate
 from ...media.pixel_options import PixelOptions
 
 # %% ../../../nbs/lib/formats/lerobot/write.ipynb #65e0d8cc
@@ -124,6 +125,8 @@ class LeRobotWriter:
     def _plan(self, dataset: Dataset) -> tuple[Plan, list[Skipped]]:
         _require_unchanged(dataset)
         surveyed, skipped = survey_all(dataset, self.skip_broken, self.workers)
+        rate = frame_rate(dataset.fps)  # rows must have the very rate that a video can
+        dataset = replace(dataset, fps=int(rate) if rate.denominator == 1 else float(rate))
         plan = Plan(dataset, self.version, surveyed, self.pixels)
         _require_episodes(plan, skipped)
         if self.destination.path.exists() and not self.destination.in_place:

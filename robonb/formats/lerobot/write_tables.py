@@ -23,7 +23,7 @@ from ...data.source import TableSource
 from ...data.stats import describe_together
 from ...data.steps import Keep, apply_steps, kept_rows
 from .annotations import remap_persistent
-from .table import ColumnType
+from .table import ColumnType, conform
 from ...media.cameras import SAMPLED_FRAMES, ImageList
 from ...media.ranges import Array, spread
 
@@ -134,6 +134,8 @@ class TableTask:
         table, rows = apply_steps(stored, part.steps), kept_rows(len(stored), part.steps)
         recorded, frames, lost = to_numpy(stored["timestamp"]), np.arange(len(table)), 0
         columns = {name: table[name] for name in self.types}
+        for name in (name for name, (dtype, shape) in self.types.items() if dtype == "float64" and -1 not in shape):
+            columns[name] = conform(table[name], name, *self.types[name])  # a merge may have widened it
         columns |= {
             name: from_numpy(_renumbered(to_numpy(table[name]), numbers)) for name, numbers in part.renumbering.items()
         }
