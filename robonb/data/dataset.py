@@ -65,6 +65,11 @@ class Dataset:
     def __repr__(self) -> str:
         return f"<Dataset {self.name}: {len(self)} episodes, {self.total_frames} frames at {self.fps:g} fps>"
 
+    def _repr_html_(self) -> str:
+        from robonb.data.display import describe_dataset
+
+        return describe_dataset(self)._repr_html_()
+
     @property
     def name(self) -> str:
         return " + ".join(origin.root.name for origin in self.origins)

@@ -66,6 +66,11 @@ class Episode:
     def __repr__(self) -> str:
         return f"<Episode {self.episode_index} of {self.recording.origin.root.name}: {len(self)} frames>"
 
+    def _repr_html_(self) -> str:
+        from robonb.data.display import describe_episode
+
+        return describe_episode(self)._repr_html_()
+
     def __contains__(self, column: object) -> bool:
         return column in self.columns
 
