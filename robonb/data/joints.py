@@ -16,7 +16,7 @@ import numpy as np
 
 from ..core.errors import ParameterError
 from .actions import find_action_keys
-from .columns import BOOKKEEPING, Feature, Features, dimension_names, is_numeric
+from .columns import BOOKKEEPING, Features, dimension_names, is_numeric
 
 Modality = Mapping[str, Any] | None
 STATE = "observation.state"
@@ -33,7 +33,7 @@ class JointGroup:
 
     @property
     def title(self) -> str:
-        return f"{self.column}: {self.name}" if self.name else self.column
+        return self.column if self.column.endswith(self.name) else f"{self.column}: {self.name}"
 
     @property
     def labels(self) -> list[str]:
@@ -75,11 +75,15 @@ def _limbs(dimensions: list[int], names: list[str]) -> list[list[int]]:
     return [part.tolist() for side in sides for part in np.array_split(side, math.ceil(len(side) / GROUP_SIZE))]
 
 
-def joint_groups(column: str, feature: Feature, modality: Modality = None) -> list[JointGroup]:
+def joint_groups(column: str, features: Features, modality: Modality = None) -> list[JointGroup]:
     "Every dimension of a numeric column, in groups."
-    width, names = math.prod(feature["shape"]), dimension_names(feature)
+    width, names = math.prod(features[column]["shape"]), dimension_names(features[column])
+    state = features.get(STATE)
+    like_state = state and math.prod(state["shape"]) == width and dimension_names(state) == names
     names = names if len(names) == width else [""] * width
     stretches = _named_stretches(column, width, modality)
+    if not stretches and like_state and column.startswith("action"):  # such as GR00T's whole-body targets
+        stretches = _named_stretches(STATE, width, modality)
     groups = [(name, list(stretch)) for name, stretch in stretches.items()]
     if rest := sorted(set(range(width)).difference(*stretches.values())):
         groups += [("", limb) for limb in _limbs(rest, names)]

@@ -12,7 +12,7 @@ from .cameras import SAMPLED_FRAMES, FrameSource, VideoClip
 from .ranges import Array, spread
 
 _SMALL = 48, 64
-_DARK, _VISIBLE_CHANGE, _REPEATED = 16, 12, 0.02  # grey levels
+_DARK, _VISIBLE_CHANGE, _REPEATED = 16, 12, 0.002  # grey levels
 
 # %% ../../nbs/lib/media/glance.ipynb #743c6c11
 def keyframes(source: FrameSource, length: int) -> Array:
@@ -31,14 +31,22 @@ def cheap_positions(source: FrameSource, length: int, count: int) -> Array:
     return np.unique(np.where(distances.min(axis=1) <= length / 6, free[distances.argmin(axis=1)], wanted))
 
 # %% ../../nbs/lib/media/glance.ipynb #553c414f
-def _repeats(source: FrameSource, position: int) -> bool:
-    # Two apart, because with a keyframe on every second frame, neighbours are coded differently.
-    first, second = source.take(np.array([max(0, position - 2), position])).read().astype(np.float32)
-    if first.shape[-1] != 3:
-        return np.array_equal(first, second, equal_nan=True)
-    return bool(np.abs(first - second).mean() < _REPEATED)
+def _repeats(source: FrameSource, position: int, free: Array) -> bool:
+    "Whether the picture just before `position` is a repeat."
+    last = position - 1
+    # An encoder refines a picture for a while after each keyframe. With a keyframe on every second frame,
+    # neighbours are coded differently, so the two are at least two apart.
+    gap = max(2, (last - free[free <= last].max(initial=0)) // 3)
+    pair = np.array([last - gap, last]) + max(0, gap - last)
+    first, second = np.nan_to_num(source.take(pair).read().astype(np.float32))
+    return bool(np.abs(first - second).mean() < _REPEATED if first.shape[-1] == 3 else (first == second).all())
 
 
+def _steady(changes: Array) -> bool:
+    "Whether keyframes all differ by a like amount. That is noise, even if the frames between them have lost it."
+    return len(changes) >= 5 and bool(changes.min() > 0.6 * np.median(changes))
+
+# %% ../../nbs/lib/media/glance.ipynb #9f3d531e
 def camera_fault(source: FrameSource, length: int) -> Literal["black", "frozen"] | None:
     "What is wrong with a camera for at least half of a few sampled frames, if anything."
     positions = cheap_positions(source, length, SAMPLED_FRAMES)
@@ -49,9 +57,9 @@ def camera_fault(source: FrameSource, length: int) -> Literal["black", "frozen"]
         return "black"
     if len(positions) < 3:
         return None
-    still = np.abs(np.diff(values, axis=0)).max(axis=1) <= (_VISIBLE_CHANGE if is_colour else 0)
-    if still.mean() < 0.5:
+    changes, free = np.abs(np.diff(values, axis=0)), keyframes(source, length)
+    still = changes.max(axis=1) <= (_VISIBLE_CHANGE if is_colour else 0)
+    if still.mean() < 0.5 or (np.isin(positions, free).all() and _steady(changes[still].mean(axis=1))):
         return None
-    between = (positions[:-1] + positions[1:] + 1) // 2
-    repeated = [_repeats(source, position) for position in between[still].tolist()]
+    repeated = [_repeats(source, position, free) for position in positions[1:][still].tolist()]
     return "frozen" if np.mean(repeated) >= 0.5 else None

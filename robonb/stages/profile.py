@@ -100,4 +100,4 @@ def profile(
     table = pd.DataFrame(rows, columns=list(_TYPES)).astype(_TYPES)
     quiet = (table[["nan_columns", "black_cameras", "frozen_cameras", "damage"]] == "").all(axis=1)
     table["ok"] = quiet & table["duplicate_of"].isna()
-    return dataset.episodes.join(table, lsuffix="_stored")
+    return dataset.episodes.rename(columns={name: f"{name}_stored" for name in table}).join(table)

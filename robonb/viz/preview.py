@@ -115,7 +115,7 @@ def _scaled(tile: Tile, preview: Preview, episode: Episode, stills: int) -> Iter
             for position, frame in zip(preview.frames.tolist(), _decoded(tile, preview.frames), strict=True):
                 matrix = _BT601 if frame.colorspace == _UNTAGGED or frame.format.is_rgb else frame.colorspace
                 picture, levels = (width, height, "yuv420p"), (frame.color_range, _LIMITED_RANGE)
-                small = converter.reformat(frame, *picture, matrix, _BT601, "FAST_BILINEAR", *levels, threads=1)
+                small = converter.reformat(frame, *picture, matrix, _BT601, "BILINEAR", *levels, threads=1)
                 if position in wanted:
                     tile.stills[position] = small.to_ndarray(format="rgb24")
                 yield small

@@ -35,7 +35,8 @@ class Shown:
 
     def save(self, path: PathLike) -> None:
         "Write a web page that needs no other file."
-        head = '<!doctype html><meta charset="utf-8"><title>robonb</title><body style="font:13px sans-serif">'
+        style = "body{font:13px sans-serif} td,th{padding:1px 6px}"
+        head = f'<!doctype html><meta charset="utf-8"><title>robonb</title><style>{style}</style>'
         Path(path).expanduser().write_text(head + self.html.markup, encoding="utf-8")
 
     def _ipython_display_(self) -> None:
