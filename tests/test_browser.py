@@ -14,21 +14,19 @@ from pathlib import Path
 import nbformat
 import numpy as np
 import pytest
-from cameras import with_image_camera
+from cameras import with_depth_camera, with_image_camera
 from helpers import CODECS, REPO
 from jobs import run_job
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
+from robonb.core.storage import write_json
 from robonb.demo.numbered import numbered_dataset, read_numbers
 from robonb.viz.signals import LEFT, RIGHT
 
 pytestmark = pytest.mark.full
 HOSTILE = "</script><img src=x onerror=\"document.title='ran'\"> $a$"
-LAB_SETTINGS = {
-    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
-    "notebook-extension/tracker": {"windowingMode": "none"},  # or cells out of sight are not in the page
-}
+NO_NEWS = "config/lab/user-settings/@jupyterlab/apputils-extension/notification.jupyterlab-settings"
 
 
 class Lab:
@@ -63,10 +61,7 @@ class Lab:
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
     folder, home, token = tmp_path_factory.mktemp("lab"), tmp_path_factory.mktemp("home"), secrets.token_hex()
-    for name, settings in LAB_SETTINGS.items():
-        path = home / f"config/lab/user-settings/@jupyterlab/{name}.jupyterlab-settings"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(settings))
+    write_json(home / NO_NEWS, {"fetchNews": "false", "checkForUpdates": False})
     scripts = Path(sys.executable).parent
     environment = os.environ | {
         f"JUPYTER_{name.upper()}_DIR": str(home / name) for name in ("config", "data", "runtime")
@@ -102,6 +97,7 @@ def notebook_of(*sources):
 def numbers_on_screen(player, cameras=1):
     """The number that each camera shows, read from a screenshot once the video has arrived at its time."""
     video = player.locator("video")
+    video.scroll_into_view_if_needed()
     player.page.wait_for_function("video => video.readyState >= 2 && !video.seeking", arg=video.element_handle())
     pixels = np.asarray(Image.open(io.BytesIO(video.screenshot())).convert("RGB"))
     return [read_numbers(tile[None])[0] for tile in np.array_split(pixels, cameras)]
@@ -155,10 +151,10 @@ def test_the_tour_plays_follows_and_seeks(lab, tmp_path):
 
 def test_cameras_that_browsers_cannot_play(lab, tmp_path):
     roots = [numbered_dataset(tmp_path / name, [40], **CODECS[name]) for name in ("hevc-open-gop", "mpeg4-b-frames")]
-    roots.append(with_image_camera(tmp_path / "images", 40))
+    roots += [with_image_camera(tmp_path / "images", 40), with_depth_camera(tmp_path / "depth", 40)]
     calls = [f"rb.show(rb.open_dataset({str(root)!r})[0])" for root in roots]
-    page = lab.run(notebook_of("import robonb as rb", "\n".join(calls[:2]), f"rb.show({str(roots[2])!r}), {calls[2]}"))
-    expect(page.locator(".robonb-cursor")).to_have_count(3)
+    page = lab.run(notebook_of("import robonb as rb", "\n".join(calls[:2]), ", ".join(calls[2:])))
+    expect(page.locator(".robonb-cursor")).to_have_count(4)
     for player in page.locator(".robonb-player").all():
         page.mouse.click(*point_at(player, 23, 40))
         assert numbers_on_screen(player) == [23]

@@ -33,10 +33,10 @@ def cheap_positions(source: FrameSource, length: int, count: int) -> Array:
 # %% ../../nbs/lib/media/glance.ipynb #553c414f
 def _repeats(source: FrameSource, position: int, free: Array) -> bool:
     "Whether the picture just before `position` is a repeat."
-    last = position - 1
-    # An encoder refines a picture for a while after each keyframe. With a keyframe on every second frame,
-    # neighbours are coded differently, so the two are at least two apart.
-    gap = max(2, (last - free[free <= last].max(initial=0)) // 3)
+    last = position - 1  # late, because an encoder refines a picture for a while after each keyframe
+    gap = 2  # with a keyframe on every second frame, neighbours are coded differently
+    if isinstance(source, VideoClip) and source.index.format.codec == "hevc":  # it skips noise for many frames
+        gap = max(gap, (last - free[free <= last].max(initial=0)) // 3)
     pair = np.array([last - gap, last]) + max(0, gap - last)
     first, second = np.nan_to_num(source.take(pair).read().astype(np.float32))
     return bool(np.abs(first - second).mean() < _REPEATED if first.shape[-1] == 3 else (first == second).all())

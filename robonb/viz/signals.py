@@ -113,7 +113,8 @@ def _draw_panel(axes: Axes, panel: Panel, times: Array, values: Mapping[str, Arr
     widening = max(0, 0.01 * abs(high + low) - (high - low)) / 2  # or noise on a resting joint would look like motion
     axes.set_ylim(low - widening, high + widening)
     if len(labels) > GROUP_SIZE:
-        labels, colours = [f"{min(len(labels), MOST_LINES)} of {len(labels)} dimensions"], ["#555"]
+        share = f"first {MOST_LINES} of " if len(labels) > MOST_LINES else ""
+        labels, colours = [f"{share}{len(labels)} dimensions"], ["#555"]
     columns = 2 if len(labels) > 4 and max(map(len, labels)) <= 10 else 1
     rows = -(-len(labels) // columns)
     for at, (label, colour) in enumerate(zip(labels, colours, strict=False)):
