@@ -145,7 +145,8 @@ def _add_stream(container: av.container.OutputContainer, preview: Preview, fps: 
     # x264 shares a bit rate out by frame count, so the frames are given to it evenly spaced.
     bits = 8 * MOST_BYTES * fps / max(len(preview.frames), fps)
     limits = {"maxrate": str(round(0.9 * bits)), "bufsize": str(MOST_BYTES // 2)}
-    options = {"preset": "superfast", "crf": "28", "g": "50", "bf": "0", **limits}
+    speed = {"preset": "ultrafast", "x264-params": "cabac=1:deblock=0,0"}  # these two cost little and save much
+    options = {**speed, "crf": "28", "g": "50", "bf": "0", **limits}
     stream = container.add_stream("libx264", frame_rate(fps), options)
     stream.height, stream.width = preview.size
     encoder = stream.codec_context
