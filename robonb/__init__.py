@@ -39,6 +39,8 @@ if TYPE_CHECKING:
     from .stages.check import check as check
     from .stages.clean import clean as clean
     from .stages.convert import convert as convert
+    from .stages.profile import profile as profile
+    from .viz.show import show as show
 
 
 def __getattr__(name: str) -> Any:

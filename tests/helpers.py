@@ -1,6 +1,7 @@
 """Fixtures' building blocks, and a reader that shares no code with robonb's."""
 
 import hashlib
+import io
 import json
 import os
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from PIL import Image
 
 import robonb as rb
 from robonb.demo.numbered import CAMERA, numbered_dataset, read_numbers
@@ -84,6 +86,25 @@ def editing(path):
 
 def editing_episodes(root):
     return editing(root / "meta/episodes/chunk-000/file-000.parquet")
+
+
+def without(rows):
+    return lambda episode: np.isin(episode["frame_index"], rows)
+
+
+def add_column(root, name, feature, column_for):
+    for path in sorted(root.glob("data/*/*.parquet")):
+        with editing(path) as columns:
+            columns[name] = column_for([int(action[0]) for action in columns["action"].to_pylist()])
+    with editing(root / "meta/info.json") as info:
+        info["features"][name] = {"names": None} | feature
+
+
+def encoded(pictures, kind):
+    buffers = [io.BytesIO() for _ in pictures]
+    for picture, buffer in zip(pictures, buffers, strict=True):
+        Image.fromarray(picture).save(buffer, kind)
+    return pa.array([{"bytes": buffer.getvalue(), "path": "frame"} for buffer in buffers])
 
 
 def contents(root):

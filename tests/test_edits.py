@@ -7,10 +7,12 @@ from helpers import (
     CODECS,
     POSE,
     VERSIONS,
+    add_column,
     assert_holds,
     contents,
     dataset_in,
     editing,
+    encoded,
     numbers_of,
     packets,
     read_lines,
@@ -20,9 +22,9 @@ from helpers import (
     stored_tasks,
     video_path,
     with_dropouts,
+    without,
 )
 from jobs import last_line, run_job
-from test_rewrite import add_column, encoded, without
 
 import robonb as rb
 from robonb.data.idle import idle_mask

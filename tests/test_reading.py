@@ -188,7 +188,10 @@ def test_odd_columns_and_task_keys(tmp_path):
 
 
 def test_a_merge_keeps_precision_that_one_input_did_not_declare(tmp_path):
-    roots = [numbered_dataset(tmp_path / name, [2], columns=[{"force": np.full(2, 0.1, name)}]) for name in ("float32", "float64")]
+    roots = [
+        numbered_dataset(tmp_path / name, [2], columns=[{"force": np.full(2, 0.1, name)}])
+        for name in ("float32", "float64")
+    ]
     feature_with("force", dtype="float32")(roots[1])
     merged = rb.open_dataset(rb.convert(roots, tmp_path / "out"))
     assert [episode["force"][0] for episode in merged] == [np.float32(0.1), 0.1] and not merged.notes

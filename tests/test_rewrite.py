@@ -1,6 +1,5 @@
 """What survives `write_dataset`, and what it recomputes."""
 
-import io
 import json
 import pickle
 import subprocess
@@ -15,11 +14,13 @@ from helpers import (
     CAMERA,
     CODECS,
     VERSIONS,
+    add_column,
     assert_holds,
     contents,
     dataset_in,
     decode_all,
     editing,
+    encoded,
     numbers_of,
     packets,
     read_lines,
@@ -29,9 +30,9 @@ from helpers import (
     table_path,
     video_path,
     with_dropouts,
+    without,
 )
 from loky import get_reusable_executor
-from PIL import Image
 
 import robonb as rb
 from robonb.core.errors import DamagedError
@@ -40,25 +41,6 @@ from robonb.demo.numbered import numbered_dataset, paint_number, read_numbers
 from robonb.demo.recorder import record_video
 from robonb.formats.lerobot import execute
 from robonb.media import decode as decode_module
-
-
-def without(rows):
-    return lambda episode: np.isin(episode["frame_index"], rows)
-
-
-def add_column(root, name, feature, column_for):
-    for path in sorted(root.glob("data/*/*.parquet")):
-        with editing(path) as columns:
-            columns[name] = column_for([int(action[0]) for action in columns["action"].to_pylist()])
-    with editing(root / "meta/info.json") as info:
-        info["features"][name] = {"names": None} | feature
-
-
-def encoded(pictures, kind):
-    buffers = [io.BytesIO() for _ in pictures]
-    for picture, buffer in zip(pictures, buffers, strict=True):
-        Image.fromarray(picture).save(buffer, kind)
-    return pa.array([{"bytes": buffer.getvalue(), "path": "frame"} for buffer in buffers])
 
 
 @pytest.mark.parametrize("codec", CODECS)
