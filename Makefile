@@ -42,5 +42,6 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(INSTALLED)
-	PYTHONPATH=tests $(BIN)/python -m benchmarks.clean
+bench: $(INSTALLED) oracles
+	$(BIN)/python -m compileall -q robonb
+	set -e; for name in clean edit inspecting; do PYTHONPATH=tests $(BIN)/python -m benchmarks.$$name; done
