@@ -29,7 +29,7 @@ def _sizes(index: VideoIndex, packets: range) -> Array:
     return sizes
 
 
-def _bytes(index: VideoIndex, packets: range) -> Iterator[bytes]:
+def _bytes(index: VideoIndex, packets: range) -> Iterator[bytes | memoryview]:
     "The packets' bytes in large blocks, with headers in front of every keyframe."
     starts = index.offsets[packets.start : packets.stop]
     ends = starts + index.sizes[packets.start : packets.stop]
@@ -37,11 +37,12 @@ def _bytes(index: VideoIndex, packets: range) -> Iterator[bytes]:
     if index.missing_headers:
         breaks |= index.keyframe[packets.start + 1 : packets.stop]
     edges = [0, *(np.flatnonzero(breaks) + 1).tolist(), len(packets)]
+    block = memoryview(bytearray(_BLOCK_BYTES))  # reused: each block is written before the next is read
     with reading(index.path), open(index.path, "rb", buffering=0) as file:
         for first, after in pairwise(edges):
             yield index.missing_headers.get(packets[first], b"")
             for at in range(starts[first], ends[after - 1], _BLOCK_BYTES):
-                yield os.pread(file.fileno(), min(_BLOCK_BYTES, ends[after - 1] - at), at)
+                yield block[: os.preadv(file.fileno(), [block[: ends[after - 1] - at]], at)]
 
 
 def join(stretches: Sequence[Stretch], path: Path, fps: Fraction, source: VideoIndex | None = None) -> None:

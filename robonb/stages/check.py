@@ -4,29 +4,16 @@
 __all__ = ['check']
 
 # %% ../../nbs/lib/stages/check.ipynb #30f567a4
-import os
 from pathlib import Path
-from typing import Any
 
 from ..core.errors import OutputError, ParameterError
+from ..core.parameters import Count, PathParameter, checked
 from ..core.storage import PathLike, local_path, write_json
 from ..formats.lerobot.check_all import inspect_lerobot
 from .check_findings import findings_of, fixing_call, verdicts_of
 from .check_report import CheckResult
 
-# %% ../../nbs/lib/stages/check.ipynb #a6e270a5
-def _converted(*arguments: Any) -> tuple[Any, ...]:
-    from robonb.core.parameters import Count, PathParameter, checked
-
-    @checked
-    def convert(
-        dataset_path: PathParameter, deep: bool, json_path: PathParameter | None, num_workers: Count | None
-    ) -> tuple[Any, ...]:
-        return dataset_path, deep, json_path, num_workers
-
-    return convert(*arguments)
-
-
+# %% ../../nbs/lib/stages/check.ipynb #33b70d21
 def _report_file(json_path: PathLike, root: Path) -> Path:
     path = local_path(json_path)
     if path.is_relative_to(root):
@@ -36,16 +23,16 @@ def _report_file(json_path: PathLike, root: Path) -> Path:
     return path
 
 # %% ../../nbs/lib/stages/check.ipynb #619edb57
+@checked
 def check(
-    dataset_path: PathLike, deep: bool = False, json_path: PathLike | None = None, num_workers: int | None = None
+    dataset_path: PathParameter | None,
+    deep: bool = False,
+    json_path: PathParameter | None = None,
+    num_workers: Count | None = None,
 ) -> CheckResult:
     "Find what is wrong with a dataset. `deep` also decodes every frame, and `json_path` saves the result."
     if dataset_path is None:
         raise ParameterError("Give dataset_path, the folder to check.")
-    plain_paths = isinstance(dataset_path, str | os.PathLike) and isinstance(json_path, str | os.PathLike | None)
-    if not (plain_paths and isinstance(deep, bool) and num_workers is None):
-        given = os.fspath(dataset_path) if plain_paths else dataset_path
-        dataset_path, deep, json_path, num_workers = _converted(given, deep, json_path, num_workers)
     if not (root := local_path(dataset_path)).is_dir():
         raise ParameterError(f"There is no folder {root}.")
     report = None if json_path is None else _report_file(json_path, root)

@@ -11,11 +11,10 @@ from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BeforeValidator
 
 from ..core.errors import DamagedError, RobonbError, some
 from ..core.parallel import parallel_map
-from ..core.parameters import Count, Names, PathParameter, PathsParameter, checked
+from ..core.parameters import Before, Count, Names, PathParameter, PathsParameter, checked
 from ..data.dataset import Dataset, Detector, detect
 from ..data.episode import Episode
 from ..data.idle import MARGIN, THRESHOLD, Where, idle_frames
@@ -81,7 +80,7 @@ def clean(
     remove_discarded: bool = True,
     pose_column: str = POSE_COLUMN,
     keep_planner_frames: bool = True,
-    trim_idle: Annotated[Where | None, BeforeValidator(_idle_choice)] = None,
+    trim_idle: Annotated[Where | None, Before(_idle_choice)] = None,
     idle_threshold: float = THRESHOLD,
     idle_margin: float = MARGIN,
     action_keys: Names | None = None,

@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import SkipValidation
-
 from ..core.errors import ParameterError
 from ..core.parameters import Count, Names, PathParameter, PathsParameter, Typed, checked
 from ..data.dataset import Dataset
@@ -25,7 +23,7 @@ from .inputs import open_inputs
 if TYPE_CHECKING:
     import pandas as pd
 
-Numbers = Annotated[int | str | Iterable[int], SkipValidation]  # pydantic would take a mask for numbers
+Numbers = Any  # a number, a list or text; EpisodeNumbers checks it, since pydantic would take a mask for numbers
 
 # %% ../../nbs/lib/stages/convert.ipynb #64b23e76
 class EpisodeNumbers:

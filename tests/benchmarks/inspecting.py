@@ -7,11 +7,11 @@ import time
 import venv
 
 import numpy as np
+from benchmarks.edit import prepare
+from benchmarks.measure import WORK
 from helpers import REAL_DATA
 
 import robonb as rb
-from benchmarks.edit import prepare
-from benchmarks.measure import WORK
 from robonb.demo.numbered import numbered_dataset
 
 
