@@ -38,8 +38,9 @@ def progress_bar(label: str | None, total: int, unit: str | None) -> Iterator[Ca
         yield bar.update
 
 
-def announce(text: str) -> None:
-    "Print into the notebook and, in a batch job, to the terminal too."
-    print(text)
+def announce(text: str, in_report: bool = True) -> None:
+    "Print to the terminal of a batch job, and into the notebook unless that shows it in another form."
+    if in_report:
+        print(text)
     if terminal := _batch_terminal():
         print(f"\n{text}", file=terminal, flush=True)

@@ -12,6 +12,7 @@ def robonb_jobs(work, output):
     import pandas  # noqa: F401  pyarrow would import it inside the timed part
 
     import robonb as rb
+    import robonb.formats.lerobot.write
 
     convert = rb.convert
 
