@@ -1,9 +1,13 @@
 """A Jupyter-first workspace for robot-learning data."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+# Arrow's own allocator holds on to what the codecs could reuse, which adds about 50 MB to a job's peak.
+os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
 
 # Names load on first use, so that `import robonb` costs nothing.
 _EXPORTS = {

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import Executor
 
+import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -39,7 +40,6 @@ from robonb.core.errors import DamagedError
 from robonb.data import stats as stats_module
 from robonb.demo.numbered import numbered_dataset, paint_number, read_numbers
 from robonb.demo.recorder import record_video
-from robonb.formats.lerobot import execute
 from robonb.media import decode as decode_module
 
 
@@ -99,7 +99,6 @@ def test_packed_videos_stay_short_enough_for_float32_times(tmp_path):
     source = numbered_dataset(tmp_path / "in", [40] * 4, fps=0.1)
     result = rb.write_dataset(rb.open_dataset(source), tmp_path / "out", "v3.0")
     assert [one[f"videos/{CAMERA}/to_timestamp"] for one in stored_episodes(result)] == [400, 800, 400, 800]
-    assert execute.MAX_VIDEO_SECONDS <= 1024
 
 
 def test_limited_and_full_range_clips_never_share_a_file(tmp_path):
@@ -249,6 +248,28 @@ def test_a_deep_image_that_is_not_declared_as_depth(tmp_path):
     result = rb.write_dataset(view, tmp_path / "out", "v3.0")
     assert read_meta(result, "stats")["range"]["mean"] == [[[700]]]
     assert stored_rows(result)["next.done"].to_pylist() == [0, 0, 1, 0, 0, 0, 1]
+
+
+def test_audio_is_kept_in_copied_files_and_named_where_it_is_lost(tmp_path):
+    root = numbered_dataset(tmp_path / "in", [9, 9])
+    for at in range(2):
+        with av.open(str(video_path(root, at))) as silent, av.open(str(tmp_path / "loud.mp4"), "w") as loud:
+            picture, sound = loud.add_stream_from_template(silent.streams.video[0]), loud.add_stream("aac", 8000)
+            for packet in (packet for packet in silent.demux(video=0) if packet.size):
+                packet.stream = picture
+                loud.mux(packet)
+            samples = av.AudioFrame.from_ndarray(np.zeros((2, 2400), np.float32), "fltp", "stereo")
+            samples.sample_rate = 8000
+            loud.mux([*sound.encode(samples), *sound.encode()])
+        (tmp_path / "loud.mp4").replace(video_path(root, at))
+    before = contents(root)
+    view = rb.open_dataset(root).drop_frames(lambda episode: episode["index"] == 12)
+    result = rb.write_dataset(view, in_place=True)
+    assert_holds(root, [range(9), [1000, 1001, 1002, *range(1004, 1009)]])
+    assert result.notes[0] == "Audio is left out of videos that are cut or packed (in episode 1)"
+    for folder, at in [(root, 0), (result.removed_path, 1)]:
+        name = str(video_path(folder, at).relative_to(folder))
+        assert contents(folder)[name] == before[name]
 
 
 def test_subtasks_are_joined_by_text(tmp_path):

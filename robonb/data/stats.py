@@ -19,7 +19,7 @@ from ..media.ranges import Array
 Stats = dict[str, Array]
 MOMENTS = ("min", "max", "mean", "std")
 QUANTILES = {"q01": 0.01, "q10": 0.10, "q50": 0.50, "q90": 0.90, "q99": 0.99}
-_BLOCK_BYTES = 8 * 2**20
+_BLOCK_BYTES = 4 * 2**20
 
 # %% ../../nbs/lib/data/stats.ipynb #74993f73
 def describe(values: Array, quantiles: bool = True) -> Stats:
@@ -109,7 +109,7 @@ def describe_batches(
             step = max(1, _BLOCK_BYTES // (8 * scratch.samples(name)))
             groups += [(name, range(width)[at : at + step]) for at in range(0, width, step)]
         longest = max(map(scratch.samples, scratch.widths))
-        workers = max(1, min(workers or default_workers(), 4, 8 * _BLOCK_BYTES // (8 * longest)))
+        workers = max(1, min(workers or default_workers(), 4, 16 * _BLOCK_BYTES // (8 * longest)))
         described = parallel_map(lambda group: describe(scratch.read(*group)), groups, workers=workers)
     parts = defaultdict(list)
     for (name, _), stats in zip(groups, described, strict=True):

@@ -3,6 +3,7 @@
 import functools
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import av
@@ -83,7 +84,7 @@ def compare(shape):
     for _ in range(3):
         shutil.rmtree(ours, ignore_errors=True)
         costs.append(measure(*job, "-p", "dataset_path", source, "-p", "output_path", ours))
-    cost = sorted(costs, key=lambda one: one.wall)[1]
+    cost = replace(sorted(costs, key=lambda one: one.wall)[1], megabytes=max(one.megabytes for one in costs))
     shutil.rmtree(theirs, ignore_errors=True)
     baseline = measure(sys.executable, Path(__file__).with_name("clean_baseline.py"), source, theirs)
     print(f"{shape.__name__}: robonb {cost}, baseline {baseline}: {baseline.wall / cost.wall:.1f}x", flush=True)

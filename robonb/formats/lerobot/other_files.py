@@ -87,7 +87,7 @@ class OtherFiles:
 
 def rewritten_files(plan: Plan, origin: Origin) -> set[str]:
     "The files of a source that the writer makes anew."
-    return origin.own_files() - {LABEL_TABLES[kind] for kind in LABEL_TABLES if kind not in plan.label_numbers}
+    return origin.own_files() - {LABEL_TABLES[kind] for kind in LABEL_TABLES if kind not in plan.labels.numbers}
 
 
 def find_other_files(plan: Plan) -> OtherFiles:

@@ -15,13 +15,12 @@ from typing import Any
 
 from ...core.errors import DamagedError, Note, RobonbError
 from ...core.storage import file_stamp, read_jsonl, reading
-from ...data.columns import Feature, modality_camera, picture_shape, plain, to_numpy
+from ...data.columns import picture_shape, plain, to_numpy
 from ...data.dataset import Dataset
 from ...data.episode import Episode
 from ...data.spans import Span
 from . import layout
 from .annotations import read_spans
-from .features import correct_columns, correct_video, first_rows
 from .locate import POINTER_KEY, DataFiles, VideoFiles
 from robonb.formats.lerobot.metadata import (
     Entry,
@@ -35,10 +34,10 @@ from robonb.formats.lerobot.metadata import (
     stored_version,
 )
 from .pairing import pair_frames
+from .reconcile import cameras_never_recorded, disorder, stored_camera, stored_columns
 from .table import StoredTable
 from ...media.cameras import DepthScale, FrameSource, ImageList, VideoClip
-from ...media.index import index_video, open_video, stream_format
-from ...media.ranges import spread
+from ...media.index import index_video
 
 # Keys of info.json that follow from the data, and that a writer works out anew.
 _DERIVED_KEYS = {"codebase_version", "fps", "features", "splits", "data_path", "video_path"}
@@ -64,72 +63,22 @@ class LeRobotOrigin:
         self.entries = [entry for entry in self.listed if entry["length"]]
         self.recordings: list[LeRobotRecording] = []
         self.data = DataFiles(root, self.info, self.entries)
-        self.features, self.notes = self._column_features()
+        self.features, self.notes = stored_columns(self.info["features"], self.data)
         cameras = [name for name, feature in self.features.items() if feature["dtype"] == "video"]
         self.videos = {camera: VideoFiles(root, self.info, self.entries, camera) for camera in cameras}
         self.notes += [note for files in (self.data, *self.videos.values()) for note in files.notes]
-        self._drop_absent_cameras()
-        for camera in self.videos:
-            self._correct_camera(camera)
-        self.notes += self._disorder()
+        for camera in cameras_never_recorded(self.features, self.videos, self.modality):
+            del self.videos[camera], self.features[camera]
+            self.notes.append(Note("absent-camera", "A declared camera has no files and is left out", camera))
+        for camera, files in self.videos.items():
+            self.features[camera], notes = stored_camera(self.features[camera], files)
+            self.notes += notes
+        self.notes += disorder(self.info, self.format, self.listed, len(self.labels["task"]))
         self.types = {
             name: (item["dtype"], tuple(item["shape"]))
             for name, item in self.features.items()
             if name not in self.videos
         }
-
-    def _samples(self) -> list[Entry]:
-        return [self.entries[at] for at in spread(len(self.entries), 5)]
-
-    def _column_features(self) -> tuple[dict[str, Feature], list[Note]]:
-        "Features by the sampled file that agrees best with info.json: one odd episode must not define the rest."
-        readings = []
-        for path in dict.fromkeys(path for entry in self._samples() for path in self.data.paths(entry)[:1]):
-            with suppress(DamagedError):
-                readings.append(correct_columns(self.info["features"], first_rows(path)))
-                if not readings[-1][1]:
-                    break
-        return min(readings, key=lambda reading: len(reading[1]), default=correct_columns(self.info["features"], None))
-
-    def _correct_camera(self, camera: str) -> None:
-        found = []
-        for path in dict.fromkeys(path for entry in self._samples() for path in self.videos[camera].paths(entry)[:1]):
-            with suppress(DamagedError), open_video(path) as stream:
-                found.append(stream_format(stream))
-                if (found[-1].height, found[-1].width) == picture_shape(self.features[camera])[:2]:
-                    break
-        self.features[camera], notes = correct_video(camera, self.features[camera], found)
-        self.notes += notes
-
-    def _drop_absent_cameras(self) -> None:
-        "A camera without any file is a slip in info.json only if another is complete and nothing relies on it."
-        absent = [camera for camera, files in self.videos.items() if not files.any_exist()]
-        if not absent:
-            return
-        views = (self.modality or {}).get("video") or {}
-        needed = {modality_camera(name, view) for name, view in views.items()}
-        present = [files for camera, files in self.videos.items() if camera not in absent]
-        complete = any(all(path.exists() for entry in self.entries for path in files.paths(entry)) for files in present)
-        if complete or any(feature["dtype"] == "image" for feature in self.features.values()):
-            for camera in (camera for camera in absent if camera not in needed):
-                del self.videos[camera], self.features[camera]
-                self.notes.append(Note("absent-camera", "A declared camera has no files and is left out", camera))
-
-    def _disorder(self) -> list[Note]:
-        label, count = self.info.get("codebase_version"), len(self.listed)
-        notes = [Note("wrong-version", f"info.json says {label}, but the files are {self.format}")] * (
-            label != self.format
-        )
-        totals = {"total_episodes": count, "total_frames": sum(entry["length"] for entry in self.entries)}
-        for key, actual in (totals | {"total_tasks": len(self.labels["task"])}).items():
-            if self.info.get(key) != actual:
-                notes.append(
-                    Note("wrong-total", f"info.json gives {key} as {self.info.get(key)}, but there are {actual}", key)
-                )
-        if self.listed and self.listed[-1]["episode_index"] != count - 1:
-            notes.append(Note("numbering-gap", "Episode numbers have gaps"))
-        empty = [entry["episode_index"] for entry in self.listed if not entry["length"]]
-        return notes + [Note("empty-episode", "Episodes without frames are left out", f"episode {at}") for at in empty]
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -158,24 +107,13 @@ class LeRobotOrigin:
         return {text: number for number, text in self.labels["task"].items()}
 
     def own_files(self) -> set[str]:
-        paths = {
-            path
-            for files in (self.data, *self.videos.values())
-            for entries in files.sharing.values()
-            for path in files.paths(entries[0])
-        }
-        if self.data.template.packed:
-            paths |= {
-                path for entry in self.entries for path, _ in self.data.found_by_number.get(entry["episode_index"], [])
-            }
-        names = {
-            layout.INFO,
-            layout.MODALITY,
-            layout.STATS,
-            layout.PROVENANCE,
-            layout.TASKS_JSONL,
-            *layout.LABEL_TABLES.values(),
-        }
+        paths: set[Path] = set()
+        for files in (self.data, *self.videos.values()):
+            paths |= {path for entries in files.sharing.values() for path in files.paths(entries[0])}
+        for entry in self.entries if self.data.template.packed else ():
+            paths |= {path for path, _ in self.data.found_by_number.get(entry["episode_index"], [])}
+        names = {layout.INFO, layout.MODALITY, layout.STATS, layout.PROVENANCE, layout.TASKS_JSONL}
+        names |= set(layout.LABEL_TABLES.values())
         if self.format == "v3.0":
             paths |= set(episode_tables(self.root))
         else:

@@ -66,7 +66,7 @@ def _assemble(execution: Execution, root: Path, in_place: bool) -> OtherFiles:
     for name, schemas in others.scores.items():
         write_scores(plan, name, schemas, root)
     write_meta(execution, root, in_place)
-    _move_in(execution.files, root)
+    _move_in(execution.placement.files, root)
     written, lengths = open_lerobot(root), [len(one.episode) for one in plan.episodes]
     if list(map(len, written)) != lengths or written.cameras != plan.dataset.cameras:
         raise OutputError(f"The dataset staged in {root} does not read back as planned. The sources are unchanged.")

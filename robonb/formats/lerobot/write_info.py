@@ -56,7 +56,7 @@ def dataset_info(execution: Execution, splits: Mapping[str, str] | None) -> dict
         "robot_type": None,
         "total_episodes": count,
         "total_frames": plan.first_indexes[-1],
-        "total_tasks": len(plan.label_numbers["task"]),
+        "total_tasks": len(plan.labels.numbers["task"]),
         **plan.dataset.info,
         "fps": plan.dataset.fps,
         "splits": splits or {"train": f"0:{count}"},

@@ -43,9 +43,8 @@ def _as_table(entries: list[Entry], notes: list[Note]) -> pa.Table:
 
 
 def _write_labels(plan: Plan, root: Path, notes: list[Note]) -> None:
-    for kind, numbers in plan.label_numbers.items():
-        extras = plan.label_extras(kind)
-        entries = [{f"{kind}_index": number, kind: text, **extras.get(text, {})} for text, number in numbers.items()]
+    for kind in plan.labels.numbers:
+        entries = plan.labels.entries(kind)
         if kind == "task" and plan.version != "v3.0":
             write_jsonl(root / layout.TASKS_JSONL, entries)
             continue
@@ -74,8 +73,8 @@ def _write_episodes(execution: Execution, root: Path, with_split: bool) -> None:
         write_jsonl(root / layout.EPISODES_JSONL, entries)
         write_jsonl(root / layout.EPISODE_STATS, ({"episode_index": at, "stats": one} for at, one in enumerate(stats)))
         return
-    for entry, written in zip(entries, execution.written, strict=True):
-        entry |= written.pointers | {"meta/episodes/chunk_index": 0, "meta/episodes/file_index": 0}
+    for entry, pointers in zip(entries, execution.placement.pointers, strict=True):
+        entry |= pointers | {"meta/episodes/chunk_index": 0, "meta/episodes/file_index": 0}
     parts = _with_stats(_as_table(entries, execution.notes), stats)
     first, path = next(parts), root / layout.EPISODES_FOLDER / "chunk-000/file-000.parquet"
     with atomic_file(path) as temporary, pq.ParquetWriter(temporary, first.schema) as writer:

@@ -17,7 +17,7 @@ from .execute import Execution
 from .write_tables import stats_record, stats_samples, stats_shapes
 
 _GROOT_STATS = ("mean", "std", "min", "max", "q01", "q99")
-_BATCH_VALUES = 2**19
+_BATCH_VALUES = 2**18
 
 # %% ../../../nbs/lib/formats/lerobot/write_stats.ipynb #3e241da9
 def episode_stats(execution: Execution) -> Iterator[dict[str, Any]]:
