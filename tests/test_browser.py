@@ -99,13 +99,22 @@ def numbers_on_screen(player, cameras=1):
     video = player.locator("video")
     video.scroll_into_view_if_needed()
     player.page.wait_for_function("video => video.readyState >= 2 && !video.seeking", arg=video.element_handle())
+    player.page.wait_for_timeout(300)
     pixels = np.asarray(Image.open(io.BytesIO(video.screenshot())).convert("RGB"))
     return [read_numbers(tile[None])[0] for tile in np.array_split(pixels, cameras)]
 
 
+def comes_to_show(player, numbers):
+    """A frame is painted a moment after its seek has ended, so the screen is given time to catch up."""
+    deadline = time.monotonic() + 10
+    while (shown := numbers_on_screen(player, len(numbers))) != numbers:
+        assert time.monotonic() < deadline, f"{shown} is shown, not {numbers}"
+    return True
+
+
 def point_at(player, frame, length):
     plots = player.locator(".robonb-plots")
-    plots.scroll_into_view_if_needed()
+    plots.hover()  # waits until the notebook has stopped scrolling and laying out
     box = plots.bounding_box()
     return box["x"] + box["width"] * (LEFT + (RIGHT - LEFT) * (frame + 0.5) / length), box["y"] + box["height"] / 2
 
@@ -123,7 +132,7 @@ def test_the_tour_plays_follows_and_seeks(lab, tmp_path):
     page = lab.run(notebook)
     expect(page.locator(".robonb-cursor")).to_have_count(2)
     player, trimmed = page.locator(".robonb-player").all()
-    assert numbers_on_screen(player, 2) == [1000, 1000]
+    assert comes_to_show(player, [1000, 1000])
 
     player.get_by_role("button", name="Play").click()
     expect(player.locator(".robonb-readout")).to_contain_text(re.compile(r"frame [1-9]\d,"))  # moves while playing
@@ -133,9 +142,9 @@ def test_the_tour_plays_follows_and_seeks(lab, tmp_path):
 
     for frame in (149, 0, 77):
         page.mouse.click(*point_at(player, frame, 150))
-        assert numbers_on_screen(player, 2) == [1000 + frame] * 2 and cursor_frame(player, 150) == frame
+        assert comes_to_show(player, [1000 + frame] * 2) and cursor_frame(player, 150) == frame
     player.get_by_role("button", name="+1").click()
-    assert numbers_on_screen(player, 2) == [1078, 1078]
+    assert comes_to_show(player, [1078, 1078])
 
     page.mouse.move(*point_at(trimmed, 60, 100))
     page.mouse.down()
@@ -143,7 +152,7 @@ def test_the_tour_plays_follows_and_seeks(lab, tmp_path):
     page.mouse.move(*point_at(trimmed, 19, 100), steps=5)
     page.mouse.up()
     expect(trimmed.locator(".robonb-readout")).to_have_text("frame 19, 0.63 s, left out")
-    assert numbers_on_screen(trimmed, 2) == [19, 19] and cursor_frame(player, 150) == 78
+    assert comes_to_show(trimmed, [19, 19]) and cursor_frame(player, 150) == 78
 
     assert HOSTILE in page.locator(".jp-Notebook").inner_text() and page.title() != "ran"
     assert not lab.foreign_requests and not [stack for stack in lab.script_errors if "static/lab" not in stack]
@@ -157,7 +166,7 @@ def test_cameras_that_browsers_cannot_play(lab, tmp_path):
     expect(page.locator(".robonb-cursor")).to_have_count(4)
     for player in page.locator(".robonb-player").all():
         page.mouse.click(*point_at(player, 23, 40))
-        assert numbers_on_screen(player) == [23]
+        assert comes_to_show(player, [23])
 
 
 def test_a_long_episode_names_the_frame_it_shows(lab, tmp_path):
@@ -171,7 +180,7 @@ def test_a_long_episode_names_the_frame_it_shows(lab, tmp_path):
     assert abs(shown - 4321) < 15  # a pixel is about ten frames wide
     expect(whole.locator(".robonb-readout")).to_contain_text(f"frame {shown},")
     page.mouse.click(*point_at(part, 33, 100))
-    assert numbers_on_screen(part) == [4033]
+    assert comes_to_show(part, [4033])
 
 
 def test_an_untrusted_report_keeps_its_pictures_and_video(lab):
@@ -181,6 +190,6 @@ def test_an_untrusted_report_keeps_its_pictures_and_video(lab):
     player = page.locator(".robonb-player").first
     expect(player.locator("img")).to_have_js_property("naturalWidth", 1020)
     expect(player.locator("video")).to_have_js_property("controls", True)
-    assert numbers_on_screen(player) == [0] and not page.locator(".robonb-cursor").count()
+    assert comes_to_show(player, [0]) and not page.locator(".robonb-cursor").count()
     video, plots = (player.locator(name).bounding_box() for name in ("video", "img"))
     assert video["x"] + video["width"] <= plots["x"]
