@@ -9,21 +9,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..core.errors import ParameterError, refuse_unknown, some
-from .columns import BOOKKEEPING, Features, is_numeric
+from .columns import Features, signal_columns
 from .steps import RULES, Rule
 
 ActionRules = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 
-# %% ../../nbs/lib/data/actions.ipynb #4791339b
-def _numeric_columns(features: Features) -> list[str]:
-    return [name for name, feature in features.items() if is_numeric(feature) and name not in BOOKKEEPING]
-
-
+# %% ../../nbs/lib/data/actions.ipynb #54980b23
 def find_action_keys(
     features: Features, modality: Mapping[str, Any] | None, action_keys: str | Sequence[str] | None = None
 ) -> list[str]:
     "The given columns; else `action`; else the action entries of modality.json."
-    numeric = _numeric_columns(features)
+    numeric = signal_columns(features)
     if action_keys is not None:
         keys = [action_keys] if isinstance(action_keys, str) else list(action_keys)
         refuse_unknown(keys, numeric, "numeric column")
@@ -52,7 +48,7 @@ def combining_rules(
     action_keys: str | Sequence[str] | None = None,
 ) -> dict[str, Rule]:
     "How each column combines when rows are thinned out. Rewards add up, and flags such as success are not lost."
-    numeric = _numeric_columns(features)
+    numeric = signal_columns(features)
     # Whatever is called an action needs a rule, even if no trainer is set to use it yet.
     needed = [name for name in numeric if name.lower().startswith("action")]
     if action_keys is not None or (modality or {}).get("action") or not (needed or isinstance(actions, Mapping)):

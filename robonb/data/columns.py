@@ -2,7 +2,8 @@
 
 # %% auto #0
 __all__ = ['Feature', 'Features', 'BOOKKEEPING', 'CAMERA_DTYPES', 'NUMERIC_DTYPES', 'plain', 'numpy_dtype', 'unnest', 'nest',
-           'to_numpy', 'from_numpy', 'is_numeric', 'dimension_names', 'modality_camera', 'picture_shape']
+           'to_numpy', 'from_numpy', 'is_numeric', 'signal_columns', 'dimension_names', 'modality_camera',
+           'picture_shape']
 
 # %% ../../nbs/lib/data/columns.ipynb #a39d6bf2
 import math
@@ -93,6 +94,11 @@ def from_numpy(array: Array) -> pa.Array:
 def is_numeric(feature: Feature) -> bool:
     "Whether a feature is numbers of a fixed shape."
     return feature["dtype"] in NUMERIC_DTYPES and -1 not in feature["shape"]
+
+
+def signal_columns(features: Features) -> list[str]:
+    "The numeric columns that say something about the robot."
+    return [name for name, feature in features.items() if is_numeric(feature) and name not in BOOKKEEPING]
 
 
 def dimension_names(feature: Feature) -> list[str]:

@@ -96,6 +96,11 @@ class VideoClip:
     def packets(self) -> Array:
         return self.index.packet_of.take(expand(self.frames))
 
+    @property
+    def keyframes(self) -> Array:
+        "The positions of the frames that decode on their own."
+        return np.flatnonzero(np.isin(self.packets, self.index.seekable))
+
     def take(self, positions: Array) -> Self:
         return replace(self, frames=compress(expand(self.frames)[positions]))
 
@@ -104,7 +109,7 @@ class VideoClip:
         return self.depth.distances(pictures) if self.depth and self.holds_codes else pictures
 
     def sample(self) -> Array:
-        keyframes = np.flatnonzero(np.isin(self.packets, self.index.seekable))
+        keyframes = self.keyframes
         return self.take(keyframes[spread(len(keyframes), SAMPLED_FRAMES)] if len(keyframes) else np.arange(1)).read()
 
 # %% ../../nbs/lib/media/cameras.ipynb #b08ff95a

@@ -18,7 +18,7 @@ _DARK, _VISIBLE_CHANGE, _REPEATED = 16, 12, 0.002  # grey levels
 def keyframes(source: FrameSource, length: int) -> Array:
     "The positions of the frames that decode on their own."
     if isinstance(source, VideoClip):
-        return np.flatnonzero(np.isin(source.packets, source.index.seekable))
+        return source.keyframes
     return np.arange(length)
 
 

@@ -15,11 +15,11 @@ from ..core.errors import DamagedError, ParameterError, located
 from ..core.parallel import parallel_map
 from ..core.storage import PathLike
 from ..data.actions import find_action_keys
-from ..data.columns import to_numpy
+from ..data.columns import signal_columns, to_numpy
 from ..data.dataset import Dataset
 from ..data.episode import Episode
 from ..data.idle import THRESHOLD, idle_frames
-from ..data.joints import signal_columns, states_and_actions
+from ..data.joints import states_and_actions
 from ..formats.io import open_dataset
 from ..media.glance import camera_fault
 

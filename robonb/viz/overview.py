@@ -16,11 +16,11 @@ from matplotlib.figure import Figure
 from ..core.errors import DamagedError, counted, located, some
 from ..core.markup import Html, as_text, remarks
 from ..core.parallel import parallel_map
-from ..data.columns import BOOKKEEPING, picture_shape, to_numpy
+from ..data.columns import BOOKKEEPING, picture_shape, signal_columns, to_numpy
 from ..data.dataset import Dataset
 from ..data.display import camera_summary, describe_dataset
 from ..data.episode import Episode
-from ..data.joints import joint_groups, signal_columns, states_and_actions
+from ..data.joints import joint_groups, states_and_actions
 from ..media.cameras import Size
 from ..media.glance import cheap_positions
 from ..media.ranges import Array, spread

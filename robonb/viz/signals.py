@@ -15,8 +15,9 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from ..core.errors import refuse_unknown
+from ..data.columns import signal_columns
 from ..data.episode import Episode
-from ..data.joints import GROUP_SIZE, JointGroup, joint_groups, signal_columns, states_and_actions
+from ..data.joints import GROUP_SIZE, JointGroup, joint_groups, states_and_actions
 from ..media.ranges import Array, Ranges
 from .pictures import Picture, render
 from .preview import Tile
