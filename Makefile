@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BASE := .venv/.base
 INSTALLED := .venv/.installed
 # papermill starts its kernel from PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -8,17 +9,21 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(BASE): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "robonb needs Python 3.11 or newer: make PYTHON=python3.11")'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+$(INSTALLED): $(BASE)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-demo: $(INSTALLED)
+demo: $(BASE)
 	$(BIN)/papermill nbs/clean.ipynb report.ipynb --no-progress-bar </dev/null
 	@echo "The report is report.ipynb. Open it with: make lab"
 
-lab: $(INSTALLED)
+lab: $(BASE)
 	$(BIN)/jupyter lab
 
 # Export leaves a deleted notebook's module behind, so the old modules go first.
@@ -27,7 +32,7 @@ export: $(INSTALLED)
 	$(BIN)/nbdev-export
 
 test: $(INSTALLED)
-	$(BIN)/nbdev-test nbs/lib
+	XDG_CACHE_HOME=$(CURDIR)/.test_cache $(BIN)/nbdev-test nbs/lib
 	$(BIN)/pytest -q -n auto -m 'not full'
 
 test-full: $(INSTALLED) oracles

@@ -21,6 +21,9 @@ _EXPORTS = {
     "stages.check": ["check"],
     "stages.clean": ["clean"],
     "stages.convert": ["convert"],
+    "stages.droid.loader": ["DroidLoader"],
+    "stages.droid.prepare": ["prepare_droid"],
+    "stages.droid.sources": ["DroidActionSpace", "RldsSource"],
     "stages.profile": ["profile"],
     "viz.show": ["show"],
 }
@@ -43,6 +46,10 @@ if TYPE_CHECKING:
     from .stages.check import check as check
     from .stages.clean import clean as clean
     from .stages.convert import convert as convert
+    from .stages.droid.loader import DroidLoader as DroidLoader
+    from .stages.droid.prepare import prepare_droid as prepare_droid
+    from .stages.droid.sources import DroidActionSpace as DroidActionSpace
+    from .stages.droid.sources import RldsSource as RldsSource
     from .stages.profile import profile as profile
     from .viz.show import show as show
 
@@ -50,7 +57,8 @@ if TYPE_CHECKING:
 def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'robonb' has no attribute {name!r}")
-    return getattr(import_module(f".{_MODULE_OF[name]}", __name__), name)
+    with import_module(".core.extras", __name__).naming_extras():
+        return getattr(import_module(f".{_MODULE_OF[name]}", __name__), name)
 
 
 def __dir__() -> list[str]:

@@ -20,7 +20,7 @@ from test_reading import LENGTHS, REFUSED
 import robonb as rb
 from robonb.demo.numbered import numbered_dataset, paint_number
 from robonb.demo.teleop import teleop_demo
-from robonb.formats.lerobot.check_codes import KINDS
+from robonb.formats.check_codes import KINDS
 from robonb.media import index
 
 

@@ -8,7 +8,7 @@ from jobs import last_line, run_job, shown_as
 
 import robonb as rb
 
-JOBS = {"check": rb.check, "clean": rb.clean, "convert": rb.convert}
+JOBS = {"check": rb.check, "clean": rb.clean, "convert": rb.convert, "droid": rb.prepare_droid}
 
 
 @pytest.mark.parametrize("name", JOBS)

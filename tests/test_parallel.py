@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from robonb.core.errors import ParameterError
-from robonb.core.parallel import default_workers, parallel_map
+from robonb.core.parallel import parallel_map
+from robonb.core.settings import default_workers
 
 
 def test_work_in_flight_is_bounded():

@@ -1,4 +1,7 @@
+import os
 import struct
+import subprocess
+import sys
 from dataclasses import replace
 from fractions import Fraction
 
@@ -150,3 +153,14 @@ def test_damaged_packets_are_an_error(tmp_path, codec):
     (tmp_path / "bad.mp4").write_bytes(data)
     with pytest.raises(DamagedError, match=r"bad\.mp4"):
         read_frames(index_video(tmp_path / "bad.mp4"), range(LENGTH))
+
+
+def test_the_shortest_hevc_clips_are_recorded_whatever_fresh_memory_holds(tmp_path):
+    script = f"""
+from pathlib import Path
+from robonb.demo.numbered import write_numbered_video
+for length in (1, 2, 3):
+    write_numbered_video(Path({str(tmp_path)!r}) / f"{{length}}.mp4", range(length), encoder="libx265")
+"""
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"MALLOC_PERTURB_": "165"}, check=True)
+    assert [len(index_video(tmp_path / f"{length}.mp4")) for length in (1, 2, 3)] == [1, 2, 3]

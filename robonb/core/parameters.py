@@ -17,6 +17,7 @@ from types import UnionType
 from typing import Annotated, Any, ParamSpec, TypeVar, Union, get_args, get_origin
 
 from .errors import ParameterError, refuse_unknown
+from .extras import naming_extras
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
@@ -70,7 +71,7 @@ def _mapping(value: Any) -> Any:
 
 
 Typed = Before(_mapping)
-PathParameter = Annotated[str | Path, Before(_path_text)]
+PathParameter = Annotated[str | os.PathLike[str], Before(_path_text)]
 PathsParameter = Annotated[list[PathParameter] | PathParameter, Before(_path_text)]
 Names = Annotated[Sequence[str], Before(_names)]
 Count = Annotated[int, Before(_count)]
@@ -84,7 +85,11 @@ def _fits(value: Any, annotation: Any) -> bool:
         kind, before = get_args(annotation)
         with suppress(ValueError):
             return before.tidy(value) is value and _fits(value, kind)
-    return annotation is Any or type(value) is annotation or (annotation is Path and isinstance(value, Path))
+    return (
+        annotation in (Any, inspect.Parameter.empty)
+        or type(value) is annotation
+        or (annotation == os.PathLike[str] and isinstance(value, Path))
+    )
 
 
 def _converted(value: Any, parameter: inspect.Parameter) -> Any:
@@ -111,7 +116,8 @@ def checked(function: Callable[Arguments, Returned]) -> Callable[Arguments, Retu
         bound = signature.bind(*args, **kwargs)
         for name, value in bound.arguments.items():
             bound.arguments[name] = _converted(value, signature.parameters[name])
-        return function(*bound.args, **bound.kwargs)
+        with naming_extras():
+            return function(*bound.args, **bound.kwargs)
 
     return call
 

@@ -6,17 +6,19 @@ __all__ = ['Detector', 'detect', 'Dataset']
 # %% ../../nbs/lib/data/dataset.ipynb #19d06977
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..core.errors import Note, ParameterError, refuse_unknown
+from ..core.errors import DamagedError, Note, ParameterError, refuse_unknown
 from ..core.parallel import parallel_map
 from .actions import ActionRules, combining_rules
 from .columns import CAMERA_DTYPES, Features, modality_camera
 from .episode import Episode, camera_named, positions_in
+from .lazy import glimpse
 from .source import Origin
 from ..media.ranges import Array
 
@@ -48,7 +50,7 @@ class Dataset:
     "Episodes in order, with what they have in common."
 
     members: Sequence[Episode]
-    fps: float
+    fps: float | None  # RLDS stores none
     features: Features
     origins: Sequence[Origin]
     info: Mapping[str, Any] = field(default_factory=dict)  # robot_type, script_config and whatever else was stored
@@ -69,7 +71,11 @@ class Dataset:
         return self.select(position) if isinstance(position, slice) else self.members[position]
 
     def __repr__(self) -> str:
-        return f"<Dataset {self.name}: {len(self)} episodes, {self.total_frames} frames at {self.fps:g} fps>"
+        frames, rate = (
+            "" if self.is_lazy else f", {self.total_frames} frames",
+            f" at {self.fps:g} fps" if self.fps else "",
+        )
+        return f"<Dataset {self.name}: {len(self)} episodes{frames}{rate}>"
 
     def _repr_html_(self) -> str:
         from robonb.data.display import describe_dataset
@@ -78,7 +84,7 @@ class Dataset:
 
     @property
     def name(self) -> str:
-        return " + ".join(origin.root.name for origin in self.origins)
+        return " + ".join(origin.name for origin in self.origins)
 
     @property
     def format(self) -> str:
@@ -86,8 +92,31 @@ class Dataset:
         return self.origins[0].format
 
     @property
+    def is_lazy(self) -> bool:
+        "Whether lengths and tasks take more than the metadata to know, as in RLDS."
+        return any(origin.is_lazy for origin in self.origins)
+
+    def indexed(self, num_workers: int | None = None, executor: Executor | None = None) -> "Dataset":
+        "The same dataset, once every shard of it is indexed. Whatever visits all episodes calls this."
+        for origin in (origin for origin in self.origins if origin.is_lazy):
+            origin.prepare((one.recording for one in self if one.recording.origin is origin), num_workers, executor)
+        return self
+
+    def first_look(self, problems: list[str]) -> "Dataset":
+        "The episodes that are quick to look at: all, unless the dataset is lazy. Damage is added to `problems`."
+        if not self.is_lazy:
+            return self
+        members = []
+        for episode in self[: glimpse(episode.recording for episode in self)].indexed():
+            try:
+                members += [episode] if episode.tasks or len(episode) else []
+            except DamagedError as error:
+                problems.append(str(error))
+        return replace(self, members=members)
+
+    @property
     def total_frames(self) -> int:
-        return sum(map(len, self))
+        return sum(map(len, self.indexed()))
 
     @property
     def cameras(self) -> list[str]:
@@ -95,24 +124,27 @@ class Dataset:
 
     @property
     def episodes(self) -> "pd.DataFrame":
-        "A row per episode, indexed by position, from metadata alone. Filter it and hand it to `select`."
+        "A row per episode, indexed by position. Filter it and hand it to `select`."
         import pandas as pd
 
-        recordings, lengths = [episode.recording for episode in self], np.array([len(episode) for episode in self])
+        recordings, lengths = (
+            [episode.recording for episode in self.indexed()],
+            np.array([len(episode) for episode in self]),
+        )
         tasks = [episode.tasks for episode in self]
         table = pd.DataFrame(
             {
-                "source": [recording.origin.root.name for recording in recordings],
+                "source": [recording.origin.name for recording in recordings],
                 "episode_index": [recording.episode_index for recording in recordings],
                 "length": lengths,
-                "seconds": lengths / self.fps,
+                "seconds": lengths / (self.fps or np.nan),
                 "task": [listed[0] if listed else None for listed in tasks],
                 "tasks": tasks,
                 "split": [episode.split for episode in self],
                 "discarded": [recording.discarded for recording in recordings],
             }
         )
-        scalars = [{k: v for k, v in r.metadata.items() if not isinstance(v, list | dict)} for r in recordings]
+        scalars = [{k: v for k, v in r.metadata.items() if not isinstance(v, list | dict | bytes)} for r in recordings]
         stored = pd.DataFrame(scalars).rename(columns={name: f"{name}_stored" for name in table})
         return table.join(stored) if any(scalars) else table
 
@@ -126,7 +158,9 @@ class Dataset:
     def drop_frames(self, detector: Detector) -> "Dataset":
         "Without the frames for which `detector(episode)` is true. An episode with none left goes too."
         # One worker, so that a detector that keeps state sees the episodes in order.
-        masks = parallel_map(lambda episode: detect(detector, episode), self.members, workers=1, label="Detecting")
+        masks = parallel_map(
+            lambda episode: detect(detector, episode), self.indexed().members, workers=1, label="Detecting"
+        )
         kept = (episode.keep(np.flatnonzero(~mask)) for episode, mask in zip(self, masks, strict=True))
         return replace(self, members=[episode for episode in kept if len(episode)])
 
@@ -153,8 +187,8 @@ class Dataset:
         if not all(isinstance(text, str) and text.strip() for text in tasks.values()):
             raise ParameterError("A task must be a text that is not empty.")
         by_text = {old: new for old, new in tasks.items() if isinstance(old, str)}
-        stored = {text for origin in self.origins for text in origin.labels["task"].values()}
-        refuse_unknown(by_text, stored | {task for episode in self for task in episode.tasks}, "task")
+        listed = {task for episode in self.indexed() for task in episode.tasks}
+        refuse_unknown(by_text, listed.union(*(origin.labels["task"].values() for origin in self.origins)), "task")
         members = [episode.relabel(by_text) if by_text else episode for episode in self]
         keys = [key for key in tasks if key not in by_text]
         for key, at in zip(keys, positions_in(len(self), keys, "episode"), strict=True):
@@ -170,16 +204,16 @@ class Dataset:
         if stride == 1:
             return self
         rules = combining_rules(self.features, self.modality, actions, action_keys)
-        fps = self.fps / int(stride)
+        fps = self.fps and self.fps / int(stride)
         return replace(
             self,
-            members=[episode.thin(int(stride), rules) for episode in self],
-            fps=int(fps) if fps.is_integer() else fps,
+            members=[episode.thin(int(stride), rules) for episode in self.indexed()],
+            fps=int(fps) if fps and fps.is_integer() else fps,
         )
 
     def split_at_gaps(self) -> "Dataset":
         "With the pieces around each cut as episodes of their own, so that no action chunk spans a jump."
-        return replace(self, members=[piece for episode in self for piece in episode.pieces()])
+        return replace(self, members=[piece for episode in self.indexed() for piece in episode.pieces()])
 
     def split(self, val_fraction: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
         "Training and validation views, by a seeded draw of recorded episodes: pieces of one stay on the same side."

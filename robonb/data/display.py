@@ -40,32 +40,40 @@ def _contents(features: Features) -> dict[str, str]:
     return {"cameras": some(cameras, 8), "columns": some(columns, 6)}
 
 # %% ../../nbs/lib/data/display.ipynb #91865b84
-def _left_out(dataset: "Dataset") -> str:
-    stored = [recording for origin in dataset.origins for recording in origin.recordings]
-    used = {id(episode.recording): episode.recording.length for episode in dataset}
-    episodes, frames = len(stored) - len(used), sum(used.values()) - dataset.total_frames
+def _left_out(dataset: "Dataset", read: bool) -> str:
+    stored = sum(len(origin.recordings) for origin in dataset.origins)
+    used = {id(episode.recording): episode.recording.length for episode in dataset} if read else {}
+    episodes, frames = stored - len(used if read else dataset), sum(used.values()) - (read and dataset.total_frames)
     parts = []
     if episodes > 0:
-        parts.append(f"{episodes:,} of {counted(len(stored), 'stored episode')}")
+        parts.append(f"{episodes:,} of {counted(stored, 'stored episode')}")
     if frames > 0:
         parts.append(f"{frames:,} of the {sum(used.values()):,} frames of the episodes it keeps")
     return f"leaves out {', and '.join(parts)}" if parts else ""
 
 
-def describe_dataset(dataset: "Dataset") -> Html:
-    "A dataset in a few lines."
-    tasks = Counter(task for episode in dataset for task in episode.tasks)
-    frames, discarded = dataset.total_frames, sum(episode.recording.discarded for episode in dataset)
-    size = f"{counted(len(dataset), 'episode')}, {counted(frames, 'frame')}"
+def _extent(frames: int, fps: float | None) -> str:
+    return counted(frames, "frame") + (f", {duration(frames / fps)} at {fps:g} fps" if fps else "")
+
+
+def describe_dataset(dataset: "Dataset", read: bool = False) -> Html:
+    "A dataset in a few lines. A lazy one's frames and tasks are counted only if it may be `read`."
+    read = read or not dataset.is_lazy
+    episodes = list(dataset) if read else []
+    tasks = Counter(task for episode in episodes for task in episode.tasks)
+    discarded = sum(episode.recording.discarded for episode in episodes)
+    extent = (
+        f", {_extent(dataset.total_frames, dataset.fps)}" if read else f" at {dataset.fps:g} fps" if dataset.fps else ""
+    )
     return facts(
-        f"{dataset.name}: {size}, {duration(frames / dataset.fps)} at {dataset.fps:g} fps",
+        f"{dataset.name}: {counted(len(dataset), 'episode')}{extent}",
         {
             "format": dataset.format,
             "robot": str(dataset.info.get("robot_type") or ""),
             **_contents(dataset.features),
             "tasks": some([f"“{task}”" for task, _ in tasks.most_common()], 3),
             "discarded": f"{counted(discarded, 'episode')}, marked by the operator" if discarded else "",
-            "view": _left_out(dataset),
+            "view": _left_out(dataset, read),
             "notes": some(summarise(dataset.notes), 3),
         },
     )
@@ -74,9 +82,9 @@ def describe_dataset(dataset: "Dataset") -> Html:
 def describe_episode(episode: "Episode", contents: bool = True) -> Html:
     "An episode in a few lines; with `contents`, its cameras and columns too."
     recording, frames = episode.recording, len(episode)
-    name = f"Episode {episode.episode_index} of {recording.origin.root.name}"
+    name = f"Episode {episode.episode_index} of {recording.origin.name}"
     return facts(
-        f"{name}: {counted(frames, 'frame')}, {duration(frames / episode.fps)} at {episode.fps:g} fps",
+        f"{name}: {_extent(frames, episode.fps)}",
         {
             "task": some(episode.tasks),
             **(_contents(episode.features) if contents else {}),

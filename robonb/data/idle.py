@@ -16,7 +16,8 @@ import pyarrow as pa
 from ..core.errors import DamagedError, ParameterError, refuse_unknown
 from .actions import find_action_keys
 from .columns import is_numeric, to_numpy
-from .episode import Episode
+from .episode import Episode, known_rate
+from .lazy import glimpse
 from .source import Origin
 from .stats import describe
 from ..media.ranges import Array, spread
@@ -76,7 +77,7 @@ def _matrix(table: pa.Table) -> Array:
 
 def _measure(origin: Origin, column: str) -> tuple[Array, Array]:
     samples, jitters = [], []
-    for at in spread(len(origin.recordings), 200):
+    for at in spread(glimpse(origin.recordings), 200):
         with suppress(DamagedError):  # whoever needs that episode will hear of it
             signals = _matrix(origin.recordings[at].table().read([column]))
             samples.append(signals[spread(len(signals), 100)])
@@ -127,5 +128,6 @@ def idle_frames(
     ]
     columns = list(dict.fromkeys([*find_action_keys(episode.features, origin.modality, action_keys), *watched]))
     signals = _matrix(episode.table(columns))
-    frames = round(margin * episode.fps), max(2, round(SHORTEST_PAUSE * episode.fps))
+    fps = known_rate(episode.fps)
+    frames = round(margin * fps), max(2, round(SHORTEST_PAUSE * fps))
     return idle_mask(signals, tolerances(origin, columns, threshold), where, *frames)

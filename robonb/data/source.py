@@ -4,7 +4,8 @@
 __all__ = ['Origin', 'TableSource', 'Recording']
 
 # %% ../../nbs/lib/data/source.ipynb #06954bc0
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,10 +21,14 @@ class Origin(Protocol):
     "A stored dataset."
 
     root: Path
+    name: str
     format: str
-    fps: float
+    is_lazy: bool  # whether an episode's length and tasks are known only once its file has been read
     modality: dict[str, Any] | None
     labels: dict[str, dict[int, str]]  # the texts behind numbers, by kind: "task" and perhaps "subtask"
+
+    @property
+    def fps(self) -> float | None: ...
 
     @property
     def label_extras(self) -> Mapping[str, Mapping[int, dict[str, Any]]]:
@@ -42,6 +47,9 @@ class Origin(Protocol):
     @property
     def fingerprint(self) -> str:
         "A digest that recognises the dataset after it was moved or copied."
+
+    def prepare(self, recordings: Iterable["Recording"], workers: int | None, executor: Executor | None) -> None:
+        "Do in parallel what touching each of these would do one by one."
 
     def own_files(self) -> set[str]:
         "The files that the reader understands, relative to `root`."
@@ -74,12 +82,24 @@ class TableSource(Protocol):
 class Recording(Protocol):
     "A stored episode."
 
-    episode_index: int
-    length: int
-    tasks: list[str]  # as listed in the metadata
     discarded: bool
-    split: str
-    metadata: dict[str, Any]  # whatever else is stored about it
+
+    @property
+    def episode_index(self) -> int: ...
+
+    @property
+    def length(self) -> int: ...
+
+    @property
+    def tasks(self) -> list[str]:
+        "As listed in the metadata."
+
+    @property
+    def split(self) -> str: ...
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        "Whatever else is stored about it."
 
     @property
     def origin(self) -> Origin: ...

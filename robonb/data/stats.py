@@ -13,7 +13,8 @@ from typing import IO
 
 import numpy as np
 
-from ..core.parallel import default_workers, parallel_map
+from ..core.parallel import parallel_map
+from ..core.settings import default_workers
 from ..media.ranges import Array
 
 Stats = dict[str, Array]

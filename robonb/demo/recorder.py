@@ -39,7 +39,10 @@ def record_video(
             if number == 0:
                 stream.height, stream.width, stream.pix_fmt = picture.shape[0], picture.shape[1], pix_fmt
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24" if picture.ndim == 3 else pix_fmt)))
-        container.mux(stream.encode(None))
+        for packet in stream.encode(None):
+            if number < 2:  # in a clip this short, x265 leaves the decoding time uninitialised
+                packet.dts = packet.pts
+            container.mux(packet)
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,13 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/lib/stages/check.ipynb #30f567a4
+# %% ../../nbs/lib/stages/check.ipynb #db507ab9
 from pathlib import Path
 
 from ..core.errors import OutputError, ParameterError
 from ..core.parameters import Count, PathParameter, checked
 from ..core.storage import PathLike, local_path, write_json
+from ..formats.io import rlds_folder
 from ..formats.lerobot.check_all import inspect_lerobot
 from .check_findings import findings_of, fixing_call, verdicts_of
 from .check_report import CheckResult
@@ -29,6 +30,7 @@ def check(
     deep: bool = False,
     json_path: PathParameter | None = None,
     num_workers: Count | None = None,
+    split: str | None = None,
 ) -> CheckResult:
     "Find what is wrong with a dataset. `deep` also decodes every frame, and `json_path` saves the result."
     if dataset_path is None:
@@ -37,13 +39,18 @@ def check(
         raise ParameterError(f"There is no folder {root}.")
     report = None if json_path is None else _report_file(json_path, root)
 
-    found = inspect_lerobot(root, deep, num_workers)
-    lengths = [entry["length"] for entry in found.origin.entries] if found.origin else []
+    if version := rlds_folder(root):
+        from robonb.formats.rlds.check import inspect_rlds  # it needs the rlds extra
+
+        found = inspect_rlds(version, split, deep, num_workers)
+    elif split is not None:
+        raise ParameterError(f"split is for RLDS, and {root} is not an RLDS dataset.")
+    else:
+        found = inspect_lerobot(root, deep, num_workers)
     curable = [defect for defect in found.defects if defect.severity != "info" and defect.kind.remedy]
     outcome = findings_of(found), verdicts_of(found), fixing_call(found, curable) if curable else None
-    result = CheckResult(
-        root, found.origin.format if found.origin else None, len(lengths), sum(lengths), deep, *outcome
-    )
+    stored_as, episodes = (found.origin.format, len(found.origin.recordings)) if found.origin else (None, 0)
+    result = CheckResult(root, stored_as, episodes, found.frames, deep, *outcome)
     if report:
         try:
             write_json(report, result.to_dict())

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.errors import counted, some
+from ..formats.check_codes import Defect, Inspection, Severity
 from ..formats.lerobot import layout
-from ..formats.lerobot.check_all import Inspection
-from ..formats.lerobot.check_codes import Defect, Severity
 from ..formats.lerobot.check_groot import groot_stats_gap, starter_modality
+from ..formats.lerobot.read import LeRobotOrigin
 from ..media.ranges import runs
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
@@ -34,12 +34,13 @@ def fixing_call(found: Inspection, defects: Sequence[Defect] = (), version: str 
     "The call that cures `defects` and every error; None if there is nothing that could be written."
     defects = [*defects, *(one for one in found.defects if one.severity == "error")]
     fatal = any(one.kind.remedy == "skip" and one.episode is None for one in defects)
-    if not found.origin or not found.rewritable or fatal or len(lost_episodes(defects)) >= len(found.origin.entries):
+    if not found.origin or not found.rewritable or fatal or len(lost_episodes(defects)) >= len(found.origin.recordings):
         return None
-    stem = f"{found.root}_{version.replace('.', '') if version else 'fixed'}"
+    folder = found.root if found.origin.name == found.root.name else found.root.parent  # not among TFDS's versions
+    stem = f"{folder}_{version.replace('.', '') if version else 'fixed'}"
     names = itertools.chain([stem], (f"{stem}{count}" for count in itertools.count(2)))
     arguments = [repr(str(found.root)), repr(next(name for name in names if not Path(name).exists()))]
-    arguments += [f"format={version!r}"] * bool(version)
+    arguments += [f"format={version!r}"] * bool(version) + found.opening
     if excluded := lost_episodes(defects, ["exclude"]):
         arguments.append(f"exclude_episodes={', '.join(_number_ranges(list(excluded)))!r}")
     remedies = {one.kind.remedy for one in defects}
@@ -125,8 +126,9 @@ def _lerobot_verdict(found: Inspection, version: str) -> Verdict:
 
 def _groot_verdict(found: Inspection) -> Verdict:
     origin, stopping = found.origin, [one for one in found.defects if one.stops_groot]
-    if not origin:
-        return Verdict(False, tuple(_reasons(stopping)))
+    if not isinstance(origin, LeRobotOrigin):
+        next_step = "Convert it to v2.1, and check the result." * bool(origin)
+        return Verdict(False, tuple(["It is stored as rlds"] * bool(origin) + _reasons(stopping)), advice=next_step)
     reasons = ["It is stored as v3.0" if origin.format == "v3.0" else groot_stats_gap(origin), *_reasons(stopping)]
     fix = fixing_call(found, stopping, "v2.1") if all(one.kind.remedy for one in stopping) else None
     advice = ["Its decord backend cannot read AV1: use torchcodec, or convert with codec='h264'."] * (
@@ -148,4 +150,8 @@ def _groot_verdict(found: Inspection) -> Verdict:
 def verdicts_of(found: Inspection) -> dict[str, Verdict]:
     "A verdict for each trainer."
     verdicts = {f"lerobot {version}": _lerobot_verdict(found, version) for version in ("v3.0", "v2.1")}
+    if found.origin and found.origin.format == "rlds":
+        stopping = [one for one in found.defects if one.severity == "error"]
+        fix = fixing_call(found, stopping) if stopping and all(one.kind.remedy for one in stopping) else None
+        verdicts = {"TFDS": Verdict(not stopping, tuple(_reasons(stopping)), fix)} | verdicts
     return verdicts | {"Isaac-GR00T": _groot_verdict(found)}

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import RobonbError, counted, some
+from ..formats.rlds.folders import dataset_name
 from .check_findings import Finding, Verdict
 
 _LABELS = {"lerobot v2.1": "lerobot v2.1 (openpi)"}
@@ -79,7 +80,7 @@ class CheckResult:
         size = f"{self.format}, {counted(self.total_episodes, 'episode')}, {counted(self.total_frames, 'frame')}"
         warnings = sum(finding.severity == "warning" for finding in self.findings)
         outcome = f"{counted(len(self.errors), 'error')}, {counted(warnings, 'warning')}"
-        return f"{self.path.name} ({size if self.format else 'cannot be opened'}): {outcome}"
+        return f"{dataset_name(self.path)} ({size if self.format else 'cannot be opened'}): {outcome}"
 
     def _entries(self) -> list[tuple[str, str, list[str], str | None]]:
         "Status, name, lines and call of each finding and verdict. A call that is `fix` is shown only once."

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..core.errors import counted
-from ..data.episode import Episode
+from ..data.episode import Episode, known_rate
 from ..formats.write_result import WriteResult
 from ..media.ranges import Array, runs
 
@@ -130,7 +130,7 @@ def _episodes_table(result: CleanResult) -> "pd.DataFrame":
 
     rows, reencoded = [], result.written.reencoded_frames
     for one, numbers in result.outputs.items():
-        row: dict[str, Any] = {"source": one.source.recording.origin.root.name, "episode": one.source.episode_index}
+        row: dict[str, Any] = {"source": one.source.recording.origin.name, "episode": one.source.episode_index}
         row |= {"outcome": result.outcome(one), "new_episode": numbers[0] if numbers else None}
         row |= {"frames": len(one.source), "kept": result.frames_kept(one)}
         row |= {reason.name.lower(): one.count(reason) for reason in reversed(Reason) if reason}
@@ -146,8 +146,8 @@ def _cuts_table(result: CleanResult) -> "pd.DataFrame":
 
     rows = []
     for episode, cuts in ((one.source, one.cuts) for one, numbers in result.outputs.items() if numbers):
-        place = episode.recording.origin.root.name, episode.episode_index
-        rows += [(*place, cut.start, cut.stop, len(cut), len(cut) / episode.fps) for cut in cuts]
+        place = episode.recording.origin.name, episode.episode_index
+        rows += [(*place, cut.start, cut.stop, len(cut), len(cut) / known_rate(episode.fps)) for cut in cuts]
     return pd.DataFrame(rows, columns=["source", "episode", "start", "end", "frames", "seconds"])
 
 

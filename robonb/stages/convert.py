@@ -98,7 +98,7 @@ class ConvertResult:
                 row: dict[str, Any] = {
                     "output": part.path.name,
                     "new_episode": number,
-                    "source": episode.recording.origin.root.name,
+                    "source": episode.recording.origin.name,
                 }
                 row |= {"episode": episode.episode_index, "frames": len(episode)}
                 row |= {} if part.reencoded_frames is None else {"reencoded": part.reencoded_frames[number]}

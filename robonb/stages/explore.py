@@ -23,16 +23,23 @@ class Tour:
     dataset: Dataset
     episode: int
     signals: Names | None
-    most_profiled: int
+    profiled: Dataset
 
 
 @checked
 def start_tour(
-    dataset_path: PathParameter, episode: int = 0, signals: Names | None = None, most_profiled: Count = 1000
+    dataset_path: PathParameter,
+    episode: int = 0,
+    signals: Names | None = None,
+    most_profiled: Count = 1000,
+    split: str | None = None,
+    fps: float | None = None,
 ) -> Tour:
     "Open the dataset, and check that it has the episode."
-    dataset = open_dataset(dataset_path)
-    return Tour(dataset, int(positions_in(len(dataset), episode, "episode")[0]), signals, most_profiled)
+    dataset = open_dataset(dataset_path, split, fps=fps)
+    return Tour(
+        dataset, int(positions_in(len(dataset), episode, "episode")[0]), signals, dataset[:most_profiled].first_look([])
+    )
 
 # %% ../../nbs/lib/stages/explore.ipynb #d7a757c9
 def tour_summary(dataset: Dataset, profile: pd.DataFrame) -> str:

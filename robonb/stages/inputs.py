@@ -15,7 +15,7 @@ from ..formats.io import open_dataset
 
 # %% ../../nbs/lib/stages/inputs.ipynb #a1528696
 def _refuse_copies(datasets: Sequence[Dataset]) -> None:
-    roots = {(origin.root.name, origin.fingerprint): origin.root for dataset in datasets for origin in dataset.origins}
+    roots = {(origin.name, origin.fingerprint): origin.root for dataset in datasets for origin in dataset.origins}
     for dataset in datasets:
         root = dataset.origins[0].root
         for step in (step for episode in dataset for step in episode.recording.history()):

@@ -17,7 +17,7 @@ from ..core.storage import PathLike
 from ..data.actions import find_action_keys
 from ..data.columns import signal_columns, to_numpy
 from ..data.dataset import Dataset
-from ..data.episode import Episode
+from ..data.episode import Episode, known_rate
 from ..data.idle import THRESHOLD, idle_frames
 from ..data.joints import states_and_actions
 from ..formats.io import open_dataset
@@ -38,7 +38,7 @@ _TYPES = {
 def _idle_seconds(episode: Episode, columns: Sequence[str], threshold: float) -> dict[str, float]:
     idle = idle_frames(episode, "both", threshold, margin=0, action_keys=columns)
     head, tail = (np.logical_and.accumulate(side).sum() for side in (idle, idle[::-1]))
-    return {"idle_start": head / episode.fps, "idle_end": tail / episode.fps}
+    return {"idle_start": head / known_rate(episode.fps), "idle_end": tail / known_rate(episode.fps)}
 
 
 def _row_facts(episode: Episode) -> dict[str, Any]:
@@ -57,8 +57,10 @@ def _profile_episode(episode: Episode, idle_columns: Sequence[str], threshold: f
     found: dict[str, Any] = {"nans": 0, "nan_columns": "", "digest": None}
     damage, faults = [], {}
     try:
+        if not len(episode):
+            return found | {"black_cameras": "", "frozen_cameras": "", "damage": "it has no frames"}
         found |= _row_facts(episode)
-        found |= _idle_seconds(episode, idle_columns, threshold) if idle_columns else {}
+        found |= _idle_seconds(episode, idle_columns, threshold) if idle_columns and episode.fps else {}
     except DamagedError as error:
         damage.append(str(error))
     for camera in episode.cameras:
@@ -89,7 +91,7 @@ def profile(
         idle_columns = [*states, *actions]
     rows = parallel_map(
         lambda episode: _profile_episode(episode, idle_columns, idle_threshold),
-        dataset.members,
+        dataset.indexed(num_workers).members,
         workers=num_workers,
         label="Profiling",
     )

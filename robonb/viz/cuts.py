@@ -11,6 +11,7 @@ from matplotlib.patches import Patch
 
 from ..core.parallel import parallel_map
 from ..data.columns import picture_shape
+from ..data.episode import known_rate
 from ..formats.io import open_dataset
 from ..media.ranges import Array, runs
 from ..stages.clean_report import CleanResult, Judged, Reason
@@ -28,7 +29,7 @@ _STYLES: dict[Reason | str, tuple[str, str]] = {
 
 # %% ../../nbs/lib/viz/cuts.ipynb #8e4ba71f
 def _name(one: Judged) -> str:
-    source = one.source.recording.origin.root.name
+    source = one.source.recording.origin.name
     return f"{source if len(source) <= 20 else '…' + source[-19:]} {one.source.episode_index}"
 
 
@@ -45,14 +46,20 @@ def timeline(result: CleanResult, most: int = 80) -> Picture:
         if (outcome := result.outcome(one)) in _STYLES:
             stretches = {outcome: (range(len(one.source)),)}
         for key, found in stretches.items():
-            for start, end in np.reshape([(run.start, run.stop) for run in found], (-1, 2)) / one.source.fps:
+            for start, end in np.reshape([(run.start, run.stop) for run in found], (-1, 2)) / known_rate(
+                one.source.fps
+            ):
                 boxes[key].append([(start, row - 0.4), (end, row - 0.4), (end, row + 0.4), (start, row + 0.4)])
     height = 1.2 + len(shown) * (0.3 if len(shown) <= 12 else 0.17)
     figure = Figure(figsize=(10, height))
     axes = figure.add_axes((0.17, 0.55 / height, 0.81, 1 - 1.05 / height))
     for key, corners in boxes.items():
         axes.add_collection(PolyCollection(corners, facecolors=_STYLES[key][1]))
-    axes.set(xlim=(0, max(len(one.source) / one.source.fps for one in shown)), ylim=(len(shown) - 0.4, -0.6), yticks=[])
+    axes.set(
+        xlim=(0, max(len(one.source) / known_rate(one.source.fps) for one in shown)),
+        ylim=(len(shown) - 0.4, -0.6),
+        yticks=[],
+    )
     for row, one in enumerate(shown):  # plain text is much quicker to draw than ticks
         axes.text(-0.01, row, _name(one), transform=axes.get_yaxis_transform(), ha="right", va="center", size=8)
     subset = f" (the {most} of {len(lost):,} episodes that lost most)" * (len(lost) > most)
@@ -89,7 +96,7 @@ def frames_around_cuts(result: CleanResult, most: int = 4) -> Picture | Html:
     figure = Figure(figsize=(10, lines * cell / 100))
     for at, ((one, cut), frames) in enumerate(zip(cuts, parallel_map(sides, cuts), strict=True)):
         left, bottom = 5 + at % 2 * 505, (lines - 1 - at // 2) * cell + 8
-        title = f"{_name(one)}: {len(cut)} frames ({len(cut) / one.source.fps:.2f} s) removed"
+        title = f"{_name(one)}: {len(cut)} frames ({len(cut) / known_rate(one.source.fps):.2f} s) removed"
         figure.text(left, bottom + size[0] + 22, title, transform=None, size=9.5, weight="bold")
         for x, frame, side, edge in ((left, cut.start - 1, "before", "start"), (left + 244, cut.stop, "after", "end")):
             caption = f"{side}: frame {frame}" if frame in frames else f"nothing {side}: the episode's {edge}"

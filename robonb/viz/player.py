@@ -18,7 +18,7 @@ from ..data.episode import Episode
 from ..data.steps import Thin
 from ..media.ranges import Array, Ranges, expand, runs
 from .pictures import Picture, data_url
-from .preview import Preview, make_preview
+from .preview import Preview, make_preview, playing_rate
 from .signals import CUT_COLOUR, LEFT, RIGHT, find_panels, fit_panels, plot_episode
 
 # %% ../../nbs/lib/viz/player.ipynb #1662da39
@@ -170,6 +170,8 @@ def episode_player(
             f"The video holds {len(preview.frames):,} of {len(window):,} frames. "
             "For every frame of a part, pass frames=range(start, stop)."
         )
+    if preview.video and not stored.fps:
+        notes.append(f"The dataset stores no rate, so it plays at {playing_rate(stored)} fps.")
     if episode.stride > 1:
         notes.append(f"The view keeps one in {episode.stride} of the frames that are not marked.")
     if offered and (hidden := [one.group for one in states + actions if one.group.title not in drawn]):
@@ -177,5 +179,5 @@ def episode_player(
         notes.append(f"Not plotted: {some(names, 8)}. Choose with signals=[...].")
     head = describe_episode(episode, contents=False)
     damage = "".join(f'<div style="color:{CUT_COLOUR}">{as_text(line)}</div>' for line in preview.problems)
-    markup = head.markup + damage + _markup(preview, picture, window, cuts, stored.fps) + remarks(notes)
+    markup = head.markup + damage + _markup(preview, picture, window, cuts, playing_rate(stored)) + remarks(notes)
     return Html(markup, "\n".join([head.text, *preview.problems, *notes])), picture

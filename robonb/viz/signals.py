@@ -136,9 +136,15 @@ def _strip(tile: Tile, width: int) -> Array:
 
 
 def plot_episode(
-    panels: Sequence[Panel], values: Mapping[str, Array], tiles: Sequence[Tile], window: range, cuts: Ranges, fps: float
+    panels: Sequence[Panel],
+    values: Mapping[str, Array],
+    tiles: Sequence[Tile],
+    window: range,
+    cuts: Ranges,
+    rate: float | None,
 ) -> Picture:
     "The frames of `window` as strips and plots, with `cuts` shaded. `values` holds the window's rows."
+    fps, unit = (rate, "seconds") if rate else (1, "frames")
     strips = {tile.camera: _strip(tile, round((RIGHT - LEFT) * _WIDTH * _DPI)) for tile in tiles if tile.stills}
     long_legends = any(len(panel.group.joints) > 4 and max(map(len, panel.group.labels)) > 10 for panel in panels)
     step = 0.85 if long_legends else float(np.clip(4.5 / max(1, len(panels)), 0.42, 0.95))
@@ -164,5 +170,5 @@ def plot_episode(
         axes.spines[["top", "right"]].set_visible(False)
         axes.xaxis.set_visible(at >= len(panels) - 1)
         axes.yaxis.set_visible(bool(panels))
-    axes.set_xlabel("seconds" + " (red: left out by this view)" * bool(cuts), size=7, labelpad=2)
+    axes.set_xlabel(unit + " (red: left out by this view)" * bool(cuts), size=7, labelpad=2)
     return render(figure, photographic=True)

@@ -13,7 +13,7 @@ from ...core.errors import DamagedError
 from ...data.columns import BOOKKEEPING, is_numeric, picture_shape, plain, to_numpy
 from ...data.episode import Episode
 from ...data.stats import Stats, describe
-from .check_codes import Defect, collecting
+from ..check_codes import Defect, collecting
 from .check_video import TOLERANCE, check_video
 from .parquet import read_rows
 from .read import LeRobotRecording

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from ...core.errors import DamagedError
 from ...core.storage import reading, walk_files
 from ...data.columns import NUMERIC_DTYPES
-from .check_codes import Defect
+from ..check_codes import Defect
 from .parquet import parquet_outline
 from .read import LeRobotOrigin
 from .table import PANDAS_INDEX, StoredTable

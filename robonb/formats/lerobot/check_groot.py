@@ -12,8 +12,8 @@ from ...core.errors import DamagedError, some
 from ...core.storage import read_json
 from ...data.columns import Features, modality_camera
 from ...data.stats import MOMENTS
+from ..check_codes import Defect
 from . import layout
-from .check_codes import Defect
 from .read import LeRobotOrigin
 
 _DEFAULT_COLUMNS = {"state": "observation.state", "action": "action"}

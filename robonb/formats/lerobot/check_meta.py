@@ -16,8 +16,8 @@ import pyarrow.parquet as pq
 from ...core.errors import Note, some
 from ...core.storage import read_json, read_jsonl, reading
 from ...data.columns import CAMERA_DTYPES, NUMERIC_DTYPES, picture_shape
+from ..check_codes import Defect
 from . import layout
-from .check_codes import Defect
 from .metadata import read_splits, stored_entries
 from .read import LeRobotOrigin
 

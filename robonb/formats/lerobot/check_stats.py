@@ -15,8 +15,8 @@ from ...core.storage import read_json
 from ...data.camera_stats import trusted_camera_stats
 from ...data.columns import CAMERA_DTYPES
 from ...data.stats import MOMENTS, Stats
+from ..check_codes import Defect
 from . import layout
-from .check_codes import Defect
 from .check_episode import is_policy_input
 from .metadata import read_episode_stats
 from .read import LeRobotOrigin

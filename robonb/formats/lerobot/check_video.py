@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ...core.errors import DamagedError, Note
-from .check_codes import Defect
+from ..check_codes import Defect
 from .read import LeRobotRecording
 from ...media.cameras import VideoClip
 from ...media.decode import decode

@@ -12,6 +12,7 @@ from typing import Any
 from ...core.errors import DamagedError, Note
 from ...core.tasks import Runner, Staged, Task
 from ...data.camera_stats import CameraStats, trusted_camera_stats
+from ...data.episode import known_rate
 from .placement import Placement
 from .plan import Plan
 from .survey import Surveyed, place_of
@@ -69,7 +70,7 @@ def _clip_tasks(plan: Plan, written: Sequence[Written]) -> dict[tuple[int, str],
         for camera, footage in one.footage.items():
             clip = footage.clip, one.episode.episode_index, camera
             if not plan.is_untouched(one, camera):
-                tasks[at, camera] = CutTask(*clip, plan.dataset.fps, plan.target(one, camera), plan.pixels.reencode)
+                tasks[at, camera] = CutTask(*clip, plan.fps, plan.target(one, camera), plan.pixels.reencode)
             elif camera not in written[at].camera_stats:
                 tasks[at, camera] = MeasureTask(*clip)
     # The clips with most cuts go first, so that quick ones fill the gaps at the end.
@@ -83,11 +84,11 @@ def _table_task(
     parts = []
     for at in group:
         one = plan.episodes[at]
-        source = one.table, one.episode.recording.origin.fps, one.episode.steps
+        source = one.table, known_rate(one.episode.recording.origin.fps), one.episode.steps
         unmeasured = {name: depth for name, depth in images.items() if name not in written[at].camera_stats}
         parts.append(TablePart(*source, at, plan.first_indexes[at], plan.labels.renumbering(one), unmeasured))
     resized = tuple(camera for camera in plan.resized if camera in images)
-    return TableTask(tuple(parts), types, plan.dataset.fps, plan.version, resized)
+    return TableTask(tuple(parts), types, plan.fps, plan.version, resized)
 
 # %% ../../../nbs/lib/formats/lerobot/execute.ipynb #7c57bab8
 class Execution:
@@ -156,4 +157,4 @@ class Execution:
                 if len(group) == 1 and cuts[0]:
                     self.placement.place(cuts[0], camera, number, group)
                 else:
-                    yield JoinTask(tuple(clips), self.plan.dataset.fps, whole), (camera, number, group)
+                    yield JoinTask(tuple(clips), self.plan.fps, whole), (camera, number, group)

@@ -102,13 +102,13 @@ def find_other_files(plan: Plan) -> OtherFiles:
             path, reason = origin.root / name, _reason_to_leave(origin.root, name, edited, name in numbered)
             if reason:
                 whole_folder = (reason[0] == "leftover" and _LEFTOVER.match(name)) or re.match("latents/", name)
-                found.notes.append(Note(*reason, f"{origin.root.name}/{whole_folder[0] if whole_folder else name}"))
+                found.notes.append(Note(*reason, f"{origin.name}/{whole_folder[0] if whole_folder else name}"))
             elif not filecmp.cmp(found.carried.setdefault(name, path), path, shallow=found.carried[name] == path):
                 found.notes.append(
                     Note("file-clash", "Inputs have different files of one name; the first is kept", name)
                 )
         if origin.holds_unlisted_rows():
             found.notes.append(
-                Note("unlisted-rows", "Rows of episodes that the metadata does not list are left out", origin.root.name)
+                Note("unlisted-rows", "Rows of episodes that the metadata does not list are left out", origin.name)
             )
     return found

@@ -52,7 +52,7 @@ class Placement:
         def costs(at: int) -> tuple[float, float]:
             one, cut = plan.episodes[at], cut_files.get((at, camera))
             size = cut.stat().st_size if cut else one.footage[camera].size
-            return size / 2**20, len(one.episode) / plan.dataset.fps
+            return size / 2**20, len(one.episode) / plan.fps
 
         limits = plan.size_caps["video_files_size_in_mb"], MAX_VIDEO_SECONDS
         return self._groups(costs, limits, lambda at: plan.target(plan.episodes[at], camera))
@@ -67,7 +67,7 @@ class Placement:
             rows = plan.first_indexes[at : at + 2]
             self.pointers[at] |= {f"{prefix}chunk_index": chunk, f"{prefix}file_index": file}
             if camera:
-                start, end = ((row - plan.first_indexes[group[0]]) / plan.dataset.fps for row in rows)
+                start, end = ((row - plan.first_indexes[group[0]]) / plan.fps for row in rows)
                 self.pointers[at] |= {f"{prefix}from_timestamp": start, f"{prefix}to_timestamp": end}
             else:
                 self.pointers[at] |= {"dataset_from_index": rows[0], "dataset_to_index": rows[1]}

@@ -15,7 +15,7 @@ from ...core.errors import DamagedError, Note
 from ...core.parallel import parallel_map
 from ...data.columns import NUMERIC_DTYPES, Feature, picture_shape
 from ...data.dataset import Dataset
-from ...data.episode import Episode
+from ...data.episode import Episode, known_rate
 from .features import with_picture_size
 from .labels import Labels
 from .survey import Surveyed, label_columns, survey
@@ -50,6 +50,10 @@ class Plan:
     version: str
     episodes: Sequence[Surveyed]
     pixels: PixelOptions = field(default_factory=PixelOptions)
+
+    @property
+    def fps(self) -> float:
+        return known_rate(self.dataset.fps)
 
     @functools.cached_property
     def first_indexes(self) -> list[int]:

@@ -6,7 +6,8 @@ __all__ = ['LeRobotOrigin', 'LeRobotRecording', 'open_lerobot']
 # %% ../../../nbs/lib/formats/lerobot/read.ipynb #d52471fe
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -47,8 +48,10 @@ _DERIVED_KEYS |= {f"total_{name}" for name in ("episodes", "frames", "tasks", "v
 class LeRobotOrigin:
     "A LeRobot dataset on disk."
 
+    is_lazy = False
+
     def __init__(self, root: Path, with_modality: bool = True) -> None:
-        self.root, self._stamp = root, self._last_written(root)
+        self.root, self.name, self._stamp = root, root.name, self._last_written(root)
         self.info = read_info(root)
         self.fps: float = self.info["fps"]
         self.format = stored_version(root, self.info.get("codebase_version"))
@@ -105,6 +108,9 @@ class LeRobotOrigin:
     @functools.cached_property
     def task_numbers(self) -> dict[str, int]:
         return {text: number for number, text in self.labels["task"].items()}
+
+    def prepare(self, recordings: Iterable[object], workers: int | None, executor: Executor | None) -> None:
+        "The metadata has it all."
 
     def own_files(self) -> set[str]:
         paths: set[Path] = set()

@@ -40,7 +40,7 @@ def find_scores(plan: Plan) -> tuple[dict[str, dict[Origin, pa.Schema]], list[No
                 alike[origin] = schema
             else:
                 text = "Scores that differ in kind from the first input's are left out"
-                notes.append(Note("file-clash", text, f"{origin.root.name}/scores/{path.name}"))
+                notes.append(Note("file-clash", text, f"{origin.name}/scores/{path.name}"))
     return scores, notes
 
 

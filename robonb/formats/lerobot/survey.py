@@ -14,7 +14,7 @@ import numpy as np
 from ...core.errors import DamagedError, Note, located
 from ...data.columns import to_numpy
 from ...data.dataset import Dataset
-from ...data.episode import Episode
+from ...data.episode import Episode, known_rate
 from ...data.source import TableSource
 from .annotations import with_spans, with_tasks
 from .pairing import same_rate
@@ -72,7 +72,7 @@ class Surveyed:
 
 def place_of(episode: Episode) -> str:
     "How notes name an episode."
-    return f"{episode.recording.origin.root.name} episode {episode.episode_index}"
+    return f"{episode.recording.origin.name} episode {episode.episode_index}"
 
 # %% ../../../nbs/lib/formats/lerobot/survey.ipynb #afd4f2f7
 def _used_labels(episode: Episode, numbers: Mapping[str, Any], columns: Mapping[str, str]) -> dict[str, dict[int, str]]:
@@ -99,12 +99,12 @@ def _moved_metadata(episode: Episode) -> tuple[dict[str, Any], list[Note]]:
     before, after = episode.recording.spans(), episode.spans
     emptied = [kind for kind in before if len(after[kind]) < len(before[kind])]
     notes = [Note("empty-span", f"Entries of {kind} that lost all their frames are left out") for kind in emptied]
-    return with_spans(episode.recording.metadata, after, episode.fps), notes
+    return with_spans(episode.recording.metadata, after, known_rate(episode.fps)), notes
 
 
 def _require_true_rate(episode: Episode, clip: VideoClip) -> None:
     "Where rows and video agree on another rate than the declared one, writing would change the speed of both."
-    rate, fps = clip.index.rate, episode.recording.origin.fps
+    rate, fps = clip.index.rate, known_rate(episode.recording.origin.fps)
     if not same_rate(clip.index, fps) and len(clip) > 1:
         step = np.median(np.diff(to_numpy(episode.recording.table().read(["timestamp"])[0])))
         if abs(step * rate - 1) < 0.01:
@@ -126,7 +126,7 @@ def survey(episode: Episode, columns: Mapping[str, str], every_column: bool = Fa
             clip, remarks = episode.recording.camera(camera)
             assert isinstance(clip, VideoClip)
             _require_true_rate(episode, clip)
-            footage[camera] = Footage.of(clip.take(rows) if episode.steps else clip, episode.fps)
+            footage[camera] = Footage.of(clip.take(rows) if episode.steps else clip, known_rate(episode.fps))
         notes += remarks
     metadata, span_notes = _moved_metadata(episode)
     metadata = with_tasks(metadata, episode.new_tasks)

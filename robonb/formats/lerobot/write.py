@@ -14,6 +14,7 @@ from ...core.errors import DamagedError, OutputError, RobonbError
 from ...core.staging import staging
 from ...core.tasks import Runner
 from ...data.dataset import Dataset
+from ...data.episode import known_rate
 from ..destination import Destination
 from .execute import Execution
 from .other_files import OtherFiles, find_other_files, is_edited
@@ -125,7 +126,7 @@ class LeRobotWriter:
     def _plan(self, dataset: Dataset) -> tuple[Plan, list[Skipped]]:
         _require_unchanged(dataset)
         surveyed, skipped = survey_all(dataset, self.skip_broken, self.workers)
-        rate = frame_rate(dataset.fps)  # rows must have the very rate that a video can
+        rate = frame_rate(known_rate(dataset.fps))  # rows must have the very rate that a video can
         dataset = replace(dataset, fps=int(rate) if rate.denominator == 1 else float(rate))
         plan = Plan(dataset, self.version, surveyed, self.pixels)
         _require_episodes(plan, skipped)

@@ -30,7 +30,7 @@ def split_ranges(splits: Sequence[str]) -> dict[str, str] | None:
 def _video_feature(camera: str, feature: Feature, execution: Execution) -> Feature:
     plan = execution.plan
     written = describe_video(feature, plan.video_formats[camera])
-    info = written["info"] | {"video.fps": plan.dataset.fps, "video.channels": picture_shape(written)[2]}
+    info = written["info"] | {"video.fps": plan.fps, "video.channels": picture_shape(written)[2]}
     info["has_audio"] = all(one.footage[camera].has_audio for one in plan.episodes)
     info["has_audio"] &= not any(camera in one.lost_audio for one in execution.written)
     stale = set() if info["has_audio"] else {key for key in info if key.startswith("audio.")}
@@ -43,7 +43,7 @@ def _video_feature(camera: str, feature: Feature, execution: Execution) -> Featu
 def _feature(name: str, execution: Execution) -> Feature:
     feature = dict(execution.plan.features[name])
     if "fps" in feature:
-        feature["fps"] = execution.plan.dataset.fps
+        feature["fps"] = execution.plan.fps
     return _video_feature(name, feature, execution) if feature["dtype"] == "video" else feature
 
 # %% ../../../nbs/lib/formats/lerobot/write_info.ipynb #988f54e9
@@ -58,7 +58,7 @@ def dataset_info(execution: Execution, splits: Mapping[str, str] | None) -> dict
         "total_frames": plan.first_indexes[-1],
         "total_tasks": len(plan.labels.numbers["task"]),
         **plan.dataset.info,
-        "fps": plan.dataset.fps,
+        "fps": plan.fps,
         "splits": splits or {"train": f"0:{count}"},
         "data_path": data_path,
         "video_path": video_path if plan.video_formats else None,

@@ -94,7 +94,7 @@ def _provenance(execution: Execution, in_place: bool) -> Iterator[dict[str, Any]
         }
         yield {
             "episode_index": at,
-            "source": origin.root.name,
+            "source": origin.name,
             "source_fingerprint": origin.fingerprint,
             "source_episode": episode.episode_index,
             "frames": [[run.start, run.stop] for run in runs(episode.rows, episode.stride)],
