@@ -27,12 +27,13 @@ def encoding_of(data: bytes) -> str:
     return "jpeg" if data.startswith(b"\xff\xd8") else "png"
 
 
-def _decoded(data: bytes, leaf: Leaf, out: Array | None) -> Array:
+def _decoded(data: bytes, leaf: Leaf, out: Array | None, to_shrink: bool) -> Array:
     is_colour = leaf.shape[2] == 3
     if encoding_of(data) == "jpeg":
         if out is None and max(simplejpeg.decode_jpeg_header(data)[:2]) > MAX_SIDE:
             raise ValueError(f"a side is over the limit of {MAX_SIDE}")
-        return np.asarray(simplejpeg.decode_jpeg(data, "RGB" if is_colour else "GRAY", fastdct=True, buffer=out))
+        colours = "RGB" if is_colour else "GRAY"
+        return np.asarray(simplejpeg.decode_jpeg(data, colours, fastdct=True, fastupsample=to_shrink, buffer=out))
     image = Image.open(io.BytesIO(data), formats=["PNG", "BMP", "GIF"])
     if max(image.size) > MAX_SIDE:
         raise ValueError(f"a side is over the limit of {MAX_SIDE}")
@@ -42,16 +43,15 @@ def _decoded(data: bytes, leaf: Leaf, out: Array | None) -> Array:
     return pixels.view(np.float32) if leaf.dtype == "float32" else pixels
 
 
-def decode_image(data: bytes, leaf: Leaf, out: Array | None = None) -> Array:
-    "One image as `[H, W, C]`, into `out` if that is given."
+def decode_image(data: bytes, leaf: Leaf, out: Array | None = None, to_shrink: bool = False) -> Array:
+    "One image as `[H, W, C]`, into `out` if that is given. One `to_shrink` can do without smoothed colour planes."
     try:
-        picture = _decoded(data, leaf, out)
+        picture = _decoded(data, leaf, out, to_shrink)
     except (ValueError, OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise RecordError("corrupt-image", f"an image of {leaf.name} cannot be decoded ({error})") from None
     expected = leaf.shape if out is None else out.shape
-    if picture.dtype != leaf.dtype or any(
-        size not in (-1, found) for size, found in zip(expected, picture.shape, strict=True)
-    ):
+    fits = picture.shape == expected or (-1 in expected and picture.shape[2] == expected[2])
+    if not fits or picture.dtype != leaf.dtype:
         found = f"{picture.dtype} {list(picture.shape)}"
         raise RecordError("corrupt-image", f"an image of {leaf.name} is {found}, not {leaf.dtype} {list(expected)}")
     if out is not None and encoding_of(data) != "jpeg":

@@ -3,7 +3,8 @@
 # %% auto #0
 __all__ = ['Batch', 'WRIST', 'Held', 'Sample', 'signals', 'fitted', 'decode_into', 'Recycler']
 
-# %% ../../../nbs/lib/stages/droid/batches.ipynb #a39d6bf2
+# %% ../../../nbs/lib/stages/droid/batches.ipynb #d52471fe
+import functools
 import math
 import threading
 import weakref
@@ -90,7 +91,8 @@ def signals(samples: Sequence[Sample], chunk_size: int, action: str) -> Batch:
     }
 
 # %% ../../../nbs/lib/stages/droid/batches.ipynb #ac169835
-def fitted(stored: Sequence[int], size: Size) -> tuple[slice, slice]:
+@functools.cache
+def fitted(stored: tuple[int, ...], size: Size) -> tuple[slice, slice]:
     "The rows and columns that a picture covers in a padded one."
     ratio = max(stored[0] / size[0], stored[1] / size[1])
     height, width = max(1, int(stored[0] / ratio)), max(1, int(stored[1] / ratio))
@@ -98,27 +100,28 @@ def fitted(stored: Sequence[int], size: Size) -> tuple[slice, slice]:
     return slice(top, top + height), slice(left, left + width)
 
 
-def _decode_padded(data: bytes, leaf: Leaf, out: Array) -> None:
-    rows, columns = fitted(leaf.shape, out.shape[:2])
+def _pad_into(picture: Array, out: Array) -> None:
+    rows, columns = fitted(picture.shape, out.shape[:2])
     out[: rows.start] = out[rows.stop :] = out[rows, : columns.start] = out[rows, columns.stop :] = 0
     inner = out[rows, columns]
-    method = cv2.INTER_AREA if 2 * len(inner) < leaf.shape[0] else cv2.INTER_LINEAR  # or it would skip pixels
-    cv2.resize(decode_image(data, leaf), inner.shape[1::-1], inner, interpolation=method)
+    method = cv2.INTER_AREA if 2 * len(inner) < len(picture) else cv2.INTER_LINEAR  # or it would skip pixels
+    cv2.resize(picture, inner.shape[1::-1], inner, interpolation=method)
 
 
 def decode_into(samples: Sequence[Sample], exterior: Array, wrist: Array, padded: bool) -> None:
     "Read and decode the images of some samples."
-    decode = _decode_padded if padded else decode_image
-    for sample, first, second in zip(samples, exterior, wrist, strict=True):
-        jpegs = sample.jpegs()
+    scratch = functools.cache(lambda shape: np.empty(shape, np.uint8))
+    for sample, jpegs, *outs in zip(samples, [one.jpegs() for one in samples], exterior, wrist, strict=True):
         try:
-            decode(jpegs[0], sample.cameras[sample.visit.camera], first)
-            decode(jpegs[1], sample.cameras[WRIST], second)
+            for jpeg, camera, out in zip(jpegs, (sample.visit.camera, WRIST), outs, strict=True):
+                leaf = sample.cameras[camera]
+                if padded:
+                    _pad_into(decode_image(jpeg, leaf, scratch(leaf.shape), to_shrink=True), out)
+                else:
+                    decode_image(jpeg, leaf, out)
         except RecordError as error:
-            code, cause = error.args
-            raise sample.episode.shard.damage(
-                sample.episode.offset, code, f"step {sample.visit.step}: {cause}"
-            ) from None
+            episode, (code, cause) = sample.episode, error.args
+            raise episode.shard.damage(episode.offset, code, f"step {sample.visit.step}: {cause}") from None
 
 # %% ../../../nbs/lib/stages/droid/batches.ipynb #ac4c1524
 class Recycler:
