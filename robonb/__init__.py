@@ -24,6 +24,7 @@ _EXPORTS = {
     "stages.droid.loader": ["DroidLoader"],
     "stages.droid.prepare": ["prepare_droid"],
     "stages.droid.sources": ["DroidActionSpace", "RldsSource"],
+    "stages.oxe.export": ["export_oxe"],
     "stages.profile": ["profile"],
     "viz.show": ["show"],
 }
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
     from .stages.droid.prepare import prepare_droid as prepare_droid
     from .stages.droid.sources import DroidActionSpace as DroidActionSpace
     from .stages.droid.sources import RldsSource as RldsSource
+    from .stages.oxe.export import export_oxe as export_oxe
     from .stages.profile import profile as profile
     from .viz.show import show as show
 

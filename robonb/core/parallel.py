@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Item', 'Result', 'parallel_map', 'parallel_stream']
 
-# %% ../../nbs/lib/core/parallel.ipynb #5f0a5344
+# %% ../../nbs/lib/core/parallel.ipynb #06954bc0
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
@@ -27,6 +27,7 @@ def parallel_map(
     label: str | None = None,
     unit: str | None = "episodes",
     weight: Callable[[Item], int] = lambda item: 1,
+    on_done: Callable[[int], object] | None = None,  # to drive a bar of the caller's
 ) -> list[Result]:
     "`function` of each item, in order, with at most two items per worker in flight."
     workers = workers or default_workers()
@@ -41,7 +42,7 @@ def parallel_map(
                 for future in sorted(wait(running, return_when=FIRST_COMPLETED).done, key=running.__getitem__):
                     position = running.pop(future)
                     results[position] = future.result()
-                    advance(weight(items[position]))
+                    (on_done or advance)(weight(items[position]))
         finally:
             # After a failure, no task may still be writing when the caller lets go of its lock.
             wait([future for future in running if not future.cancel()])

@@ -61,7 +61,9 @@ def combining_rules(
             "'sum' for displacements, 'mean' for velocities, or a list with one of these per dimension."
         )
     refuse_unknown(given, numeric, "numeric column")
-    outcomes = {name: "max" for name in ("next.done", "next.success", "next.reward") if name in numeric}
-    if "next.reward" in outcomes and features["next.reward"]["dtype"].startswith("float"):
-        outcomes["next.reward"] = "sum"
+    rewards = [name for name in ("next.reward", "reward") if name in numeric]
+    outcomes: dict[str, Rule] = {
+        name: "max" for name in ("next.done", "next.success", "is_terminal") if name in numeric
+    }
+    outcomes |= {name: "sum" if features[name]["dtype"].startswith("float") else "max" for name in rewards}
     return outcomes | {name: _checked_rule(name, rule, features) for name, rule in given.items()}

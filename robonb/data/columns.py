@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['Feature', 'Features', 'BOOKKEEPING', 'CAMERA_DTYPES', 'NUMERIC_DTYPES', 'plain', 'numpy_dtype', 'unnest', 'nest',
-           'to_numpy', 'from_numpy', 'is_numeric', 'signal_columns', 'dimension_names', 'modality_camera',
+           'to_numpy', 'from_numpy', 'is_numeric', 'is_map', 'signal_columns', 'dimension_names', 'modality_camera',
            'picture_shape']
 
 # %% ../../nbs/lib/data/columns.ipynb #a39d6bf2
@@ -94,6 +94,11 @@ def from_numpy(array: Array) -> pa.Array:
 def is_numeric(feature: Feature) -> bool:
     "Whether a feature is numbers of a fixed shape."
     return feature["dtype"] in NUMERIC_DTYPES and -1 not in feature["shape"]
+
+
+def is_map(feature: Feature) -> bool:
+    "Whether a numeric feature is too large to be joints: a depth map, say, or a point cloud."
+    return is_numeric(feature) and math.prod(feature["shape"]) > 4096
 
 
 def signal_columns(features: Features) -> list[str]:

@@ -59,9 +59,12 @@ class Thin(Keep):
 
 # %% ../../nbs/lib/data/steps.ipynb #579fc20e
 def apply_steps(table: pa.Table, steps: Sequence[Keep]) -> pa.Table:
-    "The table after the steps."
+    "The table after the steps. RLDS's flags for the first and the last step move to the new ends."
     for step in steps:
         table = step.apply(table)
+    for name, end in {"is_first": 0, "is_last": len(table) - 1}.items() if steps else ():
+        if name in table.column_names and pa.types.is_boolean(table[name].type):
+            table = table.set_column(table.column_names.index(name), name, pa.array(np.arange(len(table)) == end))
     return table
 
 

@@ -14,10 +14,12 @@ from .teleop import teleop_demo
 
 # %% ../../nbs/lib/demo/jobs.ipynb #1629c645
 def _demo_arguments(job: str, folder: Path) -> dict[str, Any]:
-    if job == "droid":
+    if job in ("droid", "oxe"):
         from robonb.demo.droid import droid_demo
 
-        return {"data_dir": droid_demo(folder).parents[1], "output_dir": folder / "assets"}
+        data_dir = droid_demo(folder / "data").parents[1]
+        source = {"data_dir": data_dir} if job == "droid" else {"dataset_path": data_dir, "dataset_name": "oxe_droid"}
+        return {**source, "output_dir": folder / "output"}
     return {"dataset_path": teleop_demo(folder / "teleop")}
 
 

@@ -29,7 +29,7 @@ class WriteResult:
     episodes: Sequence[Episode]  # the view's episodes, in the order written
     skipped: Sequence[Skipped]
     remarks: Sequence[Note]
-    reencoded_frames: Sequence[int] | None = None  # by episode, over all cameras; None in a dry run
+    reencoded_frames: Sequence[int] | None = None  # by episode, over all cameras; None in a dry run, and empty for RLDS
     removed_path: Path | None = None  # what was set aside from the folder that the output replaced
 
     def __fspath__(self) -> str:
@@ -49,7 +49,7 @@ class WriteResult:
     def headline(self) -> str:
         verb, frames = "Would write" if self.dry_run else "Wrote", sum(map(len, self.episodes))
         size = f"{counted(len(self.episodes), 'episode')} ({counted(frames, 'frame')})"
-        return f"{verb} {size} as LeRobot {self.format} to {self.path}"
+        return f"{verb} {size} as {'RLDS' if self.format == 'rlds' else f'LeRobot {self.format}'} to {self.path}"
 
     def __repr__(self) -> str:
         return "\n".join([self.headline, *(f"- {note}" for note in self.notes)])

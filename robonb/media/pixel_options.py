@@ -32,9 +32,18 @@ class PixelOptions:
     codec: str | None = None
     height: int | None = None
     width: int | None = None
+    tuning: tuple[tuple[str, str], ...] = ()  # options of the encoder, for cameras that are stored as images
 
     @classmethod
-    def checked(cls, reencode: bool, codec: str | None, size: Sequence[int | None] | None) -> "PixelOptions":
+    def checked(
+        cls,
+        reencode: bool,
+        codec: str | None,
+        size: Sequence[int | None] | None,
+        preset: str | int | None = None,
+        crf: int | None = None,
+        gop: int | None = None,
+    ) -> "PixelOptions":
         if codec is not None:
             name = codec.strip().lower().replace(".", "").removeprefix("lib")
             refuse_unknown([codec := _CODEC_NAMES.get(name, codec)], _CODEC_NAMES.values(), "codec")
@@ -43,7 +52,12 @@ class PixelOptions:
             side is None or (isinstance(side, Integral) and 0 < int(side) <= MAX_SIDE) for side in sides
         ):
             raise ParameterError(f"A size is (height, width), each from 1 to {MAX_SIDE} or None, not {size!r}.")
-        return cls(reencode, codec, *(side and int(side) for side in sides))
+        if not (crf is None or 0 <= crf <= 63) or not (gop is None or gop >= 1):
+            raise ParameterError("crf must be from 0 to 63, and gop from 1 up.")
+        given = {"preset": preset, "crf": crf, "g": gop}
+        tuning = tuple((name, str(value).strip().lower()) for name, value in given.items() if value is not None)
+        height, width = (side and int(side) for side in sides)
+        return cls(reencode, codec, height, width, tuning)
 
     def new_size(self, height: int, width: int) -> tuple[int, int]:
         "With only one side given, the other keeps the proportions, rounded to the even number that codecs need."
@@ -51,6 +65,13 @@ class PixelOptions:
         if scale == 1:
             return self.height or height, self.width or width
         return self.height or max(2, 2 * round(height * scale / 2)), self.width or max(2, 2 * round(width * scale / 2))
+
+    def image_format(self, height: int, width: int) -> VideoFormat:
+        "The video for a camera that is stored as images. Only AV1 has 4:2:0 at an odd size."
+        codec, (height, width) = self.codec or "h264", self.new_size(height, width)
+        return VideoFormat(
+            codec, width, height, "yuv444p" if (height % 2 or width % 2) and codec != "av1" else "yuv420p"
+        )
 
     def new_format(self, stored: VideoFormat) -> VideoFormat:
         height, width = self.new_size(stored.height, stored.width)

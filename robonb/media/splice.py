@@ -16,7 +16,7 @@ import numpy as np
 
 from ..core.errors import OutputError
 from .decode import decode
-from .encode import encode
+from .encode import converted, encode, piece_options
 from .index import VideoFormat, VideoIndex, index_video
 from .join import Stretch, join
 from .ranges import Array, runs
@@ -87,7 +87,10 @@ class _Splice:
         # Keep a short GOP short: it was chosen to make random access fast in training.
         gop = int(np.diff(self.source.seekable, append=len(self.source.ranks)).max())
         file = scratch / f"{piece.start}.mp4"
-        encode(islice(pictures, len(piece)), file, self.source.format, self.target, self.fps, gop, self.lossless)
+        frames: Iterator[av.VideoFrame] = islice(pictures, len(piece))
+        if replace(self.source.format, codec=self.target.codec) != self.target:
+            frames = converted(frames, self.target, "POINT" if self.lossless else "BICUBIC")
+        encode(frames, file, self.target, self.fps, piece_options(self.target.codec, gop, self.lossless))
         return index_video(file), range(len(piece))
 
 # %% ../../nbs/lib/media/splice.ipynb #2a65df4c

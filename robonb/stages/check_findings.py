@@ -9,10 +9,10 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from ..core.errors import counted, some
 from ..formats.check_codes import Defect, Inspection, Severity
+from ..formats.destination import beside
 from ..formats.lerobot import layout
 from ..formats.lerobot.check_groot import groot_stats_gap, starter_modality
 from ..formats.lerobot.read import LeRobotOrigin
@@ -36,11 +36,13 @@ def fixing_call(found: Inspection, defects: Sequence[Defect] = (), version: str 
     fatal = any(one.kind.remedy == "skip" and one.episode is None for one in defects)
     if not found.origin or not found.rewritable or fatal or len(lost_episodes(defects)) >= len(found.origin.recordings):
         return None
-    folder = found.root if found.origin.name == found.root.name else found.root.parent  # not among TFDS's versions
-    stem = f"{folder}_{version.replace('.', '') if version else 'fixed'}"
-    names = itertools.chain([stem], (f"{stem}{count}" for count in itertools.count(2)))
-    arguments = [repr(str(found.root)), repr(next(name for name in names if not Path(name).exists()))]
-    arguments += [f"format={version!r}"] * bool(version) + found.opening
+    stem, written_as = version.replace(".", "") if version else "fixed", version or found.origin.format
+    suffixes = itertools.chain([stem], (f"{stem}{count}" for count in itertools.count(2)))
+    free = next(path for suffix in suffixes if not (path := beside(found.root, suffix, written_as)).exists())
+    arguments = [repr(str(found.root)), repr(str(free))]
+    arguments += (
+        [f"format={version!r}"] * bool(version) + found.opening + ["fps=..."] * bool(version and not found.origin.fps)
+    )
     if excluded := lost_episodes(defects, ["exclude"]):
         arguments.append(f"exclude_episodes={', '.join(_number_ranges(list(excluded)))!r}")
     remedies = {one.kind.remedy for one in defects}

@@ -16,11 +16,11 @@ from ..core.errors import DamagedError, RobonbError, some
 from ..core.parallel import parallel_map
 from ..core.parameters import Before, Count, Names, PathParameter, PathsParameter, checked
 from ..data.dataset import Dataset, Detector, detect
-from ..data.episode import Episode
+from ..data.episode import Episode, known_rate
 from ..data.idle import MARGIN, THRESHOLD, Where, idle_frames
 from ..data.merge import concat
 from ..data.stale import POSE_COLUMN, read_poses, stale_mask, zero_rows
-from ..formats.destination import choose_destination
+from ..formats.destination import beside, choose_destination
 from ..formats.io import output_format, write_dataset
 from ..media.ranges import Array
 from .clean_report import CleanResult, Judged, Reason
@@ -56,7 +56,7 @@ def _judge(episode: Episode, rule: _StaleRule | None, idle: Detector | None, rem
     if remove_discarded and episode.recording.discarded:
         return Judged(episode, nothing, None, discarded=True)
     try:
-        reasons = rule.reasons(episode) if rule else np.zeros(episode.table(["index"]).num_rows, np.uint8)
+        reasons = rule.reasons(episode) if rule else np.zeros(episode.table(["frame_index"]).num_rows, np.uint8)
         if idle and len(live := np.flatnonzero(reasons < Reason.FROZEN)):  # a dropout's zeros would look like motion
             reasons[live[detect(idle, episode.keep(live))]] = Reason.IDLE
     except DamagedError:  # the writer meets the same damage, and raises or skips
@@ -76,6 +76,8 @@ def clean(
     output_path: PathParameter | None = None,
     *,
     dataset_list: PathParameter | None = None,
+    split: str | None = None,
+    fps: float | None = None,
     remove_stale_smpl: bool = True,
     remove_discarded: bool = True,
     pose_column: str = POSE_COLUMN,
@@ -95,18 +97,22 @@ def clean(
     executor: Executor | None = None,
 ) -> CleanResult:
     "Remove stale frames and discarded episodes from one or more recordings, and write them as one dataset."
-    inputs = open_inputs(dataset_path, dataset_list)
+    inputs = open_inputs(dataset_path, dataset_list, split=split, fps=fps)
     merged, roots = concat(inputs), [dataset.origins[0].root for dataset in inputs]
-    if output_path is None and len(inputs) == 1 and not in_place:
-        output_path = f"{roots[0]}_cleaned"
     version = output_format(format, merged.format)
+    known_rate(merged.fps)
+    if output_path is None and len(inputs) == 1 and not in_place:
+        output_path = beside(roots[0], "cleaned", version)
     choose_destination(roots, output_path, in_place, overwrite)  # refuse now, not after reading everything
 
     rule, work, remarks = _StaleRule(pose_column, keep_planner_frames), [], []
     for dataset in inputs:
         if why_not := remove_stale_smpl and rule.why_not(dataset):
             remarks.append(f"Nothing in {dataset.name} was judged stale: {why_not}")
-        work += [(episode, rule if remove_stale_smpl and not why_not else None) for episode in dataset]
+        work += [
+            (episode, rule if remove_stale_smpl and not why_not else None)
+            for episode in dataset.indexed(num_workers, executor)
+        ]
     idle = trim_idle and partial(
         idle_frames, where=trim_idle, threshold=idle_threshold, margin=idle_margin, action_keys=action_keys
     )

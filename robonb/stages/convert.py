@@ -15,7 +15,9 @@ from ..core.errors import ParameterError
 from ..core.parameters import Count, Names, PathParameter, PathsParameter, Typed, checked
 from ..data.dataset import Dataset
 from ..data.merge import concat
-from ..formats.io import write_parts
+from ..formats.combine import Combining
+from ..formats.destination import beside
+from ..formats.io import output_format, write_parts
 from ..formats.write_result import WriteResult
 from ..media.pixel_options import PixelOptions
 from .inputs import open_inputs
@@ -101,7 +103,7 @@ class ConvertResult:
                     "source": episode.recording.origin.name,
                 }
                 row |= {"episode": episode.episode_index, "frames": len(episode)}
-                row |= {} if part.reencoded_frames is None else {"reencoded": part.reencoded_frames[number]}
+                row |= {} if not part.reencoded_frames else {"reencoded": part.reencoded_frames[number]}
                 rows.append(row | {"task": next(iter(episode.tasks), "")})
         return pd.DataFrame(rows)
 
@@ -119,6 +121,9 @@ def convert(
     format: str | float | None = None,
     *,
     dataset_list: PathParameter | None = None,
+    split: str | None = None,
+    fps: float | None = None,
+    bgr: bool | None = None,
     episodes: Numbers | None = None,
     exclude_episodes: Numbers | None = None,
     cameras: Names | None = None,
@@ -126,9 +131,13 @@ def convert(
     stride: Count = 1,
     actions: Annotated[Names | dict[str, str | list[str]] | None, Typed] = None,
     action_keys: Names | None = None,
+    state_keys: Names | None = None,
     val_fraction: float | None = None,
     seed: int = 0,
     codec: str | None = None,
+    preset: str | int | None = None,
+    crf: int | None = None,
+    gop: Count | None = None,
     height: Count | None = None,
     width: Count | None = None,
     in_place: bool = False,
@@ -136,11 +145,13 @@ def convert(
     skip_broken: bool = False,
     dry_run: bool = False,
     reencode: bool = False,
+    cache_dir: PathParameter | None = None,
     num_workers: Count | None = None,
     executor: Executor | None = None,
 ) -> ConvertResult:
-    "Write one or more datasets as a sound v2.1 or v3.0 dataset, with any edits made in the same pass."
-    view = concat(open_inputs(dataset_path, dataset_list))
+    "Write one or more datasets as a sound v2.1, v3.0 or RLDS dataset, with any edits made in the same pass."
+    view = concat(open_inputs(dataset_path, dataset_list, split=split, fps=fps, bgr=bgr, cache_dir=cache_dir))
+    version = output_format(format, view.format)
     numbers = EpisodeNumbers(view)
     view = view if relabel is None else _relabelled(view, relabel, numbers)
     excluded = set() if exclude_episodes is None else set(numbers.positions(exclude_episodes))
@@ -156,7 +167,8 @@ def convert(
         {"": view} if val_fraction is None else dict(zip(("train", "val"), view.split(val_fraction, seed), strict=True))
     )
     if output_path is None and len(view.origins) == 1 and not in_place:
-        output_path = f"{view.origins[0].root}_converted"
-    pixels = PixelOptions.checked(reencode, codec, (height, width))
+        output_path = beside(view.origins[0].root, "converted", version)
+    pixels = PixelOptions.checked(reencode, codec, (height, width), preset, crf, gop)
+    combining = Combining(state_keys, action_keys if "rlds" in (version, view.format) else None)
     switches = {"in_place": in_place, "overwrite": overwrite, "skip_broken": skip_broken, "dry_run": dry_run}
-    return ConvertResult(write_parts(parts, output_path, format, pixels, num_workers, executor, **switches))
+    return ConvertResult(write_parts(parts, output_path, version, pixels, combining, num_workers, executor, **switches))

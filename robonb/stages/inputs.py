@@ -7,11 +7,12 @@ __all__ = ['open_inputs']
 import os
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from ..core.errors import ParameterError
 from ..core.storage import PathLike, expand_folders, read_path_list
 from ..data.dataset import Dataset
-from ..formats.io import open_dataset
+from ..formats.io import open_dataset, rlds_folder
 
 # %% ../../nbs/lib/stages/inputs.ipynb #a1528696
 def _refuse_copies(datasets: Sequence[Dataset]) -> None:
@@ -24,19 +25,19 @@ def _refuse_copies(datasets: Sequence[Dataset]) -> None:
 
 
 def open_inputs(
-    dataset_path: PathLike | Sequence[PathLike] | None, dataset_list: PathLike | None = None
+    dataset_path: PathLike | Sequence[PathLike] | None, dataset_list: PathLike | None = None, **options: Any
 ) -> list[Dataset]:
-    "The datasets that `dataset_path` and then the lines of `dataset_list` name."
+    "The datasets that `dataset_path` and then the lines of `dataset_list` name. `options` go to `open_dataset`."
     given = (
         [] if dataset_path is None else [dataset_path] if isinstance(dataset_path, str | os.PathLike) else dataset_path
     )
     folders = expand_folders([*given, *(read_path_list(dataset_list) if dataset_list is not None else [])])
     if not folders:
         raise ParameterError("Give a dataset_path or a dataset_list.")
-    for folder, count in Counter(folders).most_common(1):
+    for folder, count in Counter(rlds_folder(folder) or folder for folder in folders).most_common(1):
         if count > 1:
             raise ParameterError(f"{folder} is given more than once.")
-    datasets = [open_dataset(folder) for folder in folders]
+    datasets = [open_dataset(folder, **options) for folder in folders]
     if len(datasets) > 1:
         _refuse_copies(datasets)
     return datasets

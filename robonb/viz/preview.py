@@ -10,26 +10,26 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import repeat
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
 from av.video.stream import VideoStream
 
 from ..core.errors import DamagedError, located
 from ..data.columns import picture_shape
 from ..data.episode import Episode
-from ..media.cameras import FrameSource, Size, VideoClip
-from ..media.decode import decode, packets_needed
-from ..media.encode import frame_rate, open_mp4
+from ..media.cameras import FrameSource, Size, VideoClip, pictures_of
+from ..media.decode import packets_needed
+from ..media.encode import converted, frame_rate, open_mp4, planes_of
 from ..media.glance import keyframes
+from ..media.index import VideoFormat
 from ..media.ranges import Array, expand, spread
 from .pictures import viewable
 
 MOST_FRAMES, MOST_BYTES = 1000, 3_000_000
 MOST_PIXELS = 6000 * 640 * 480  # to decode, over all cameras
-_BT601, _LIMITED_RANGE, _UNTAGGED = 5, 1, 2  # FFmpeg's codes
+_BT601, _LIMITED_RANGE = 5, 1  # FFmpeg's codes
 
 # %% ../../nbs/lib/viz/preview.ipynb #08a9f087
 def playing_rate(episode: Episode) -> float:
@@ -100,27 +100,25 @@ def _affordable_frames(tiles: Sequence[Tile], window: range, length: int) -> Arr
     return frames
 
 # %% ../../nbs/lib/viz/preview.ipynb #81057266
-def _decoded(tile: Tile, frames: Array) -> Iterator[av.VideoFrame]:
-    source = tile.source
-    if isinstance(source, VideoClip) and not source.holds_codes:  # stays in YUV, and decodes each packet once
-        yield from decode(source.index, expand(source.frames)[frames], threads=0)
+def _decoded(tile: Tile, frames: Array, is_colour: bool) -> Iterator[av.VideoFrame]:
+    source = tile.source.take(frames)
+    if is_colour:
+        yield from source.native(threads=0)
         return
-    depth_scale = source.sample()  # one scale for all frames, or depth would flicker
-    for start in range(0, len(frames), 64):
-        for picture in viewable(source.take(frames[start : start + 64]).read(tile.size), depth_scale):
-            yield av.VideoFrame.from_ndarray(picture, "rgb24")
+    depth_scale = tile.source.sample()  # one scale for all frames, or depth would flicker
+    for picture in pictures_of(source, tile.size):
+        yield av.VideoFrame.from_ndarray(viewable(picture, depth_scale), "rgb24")
 
 
 def _scaled(tile: Tile, preview: Preview, episode: Episode, stills: int) -> Iterator[av.VideoFrame | None]:
     "The tile's frames at its size, and None from where its camera is damaged."
-    converter, (height, width) = VideoReformatter(), tile.size
+    target = VideoFormat("h264", tile.size[1], tile.size[0])
     wanted = set(preview.frames[spread(len(preview.frames), 2 * stills + 1)[1::2]].tolist() or preview.frames.tolist())
     try:
         with located(episode.episode_index, tile.camera):
-            for position, frame in zip(preview.frames.tolist(), _decoded(tile, preview.frames), strict=True):
-                matrix = _BT601 if frame.colorspace == _UNTAGGED or frame.format.is_rgb else frame.colorspace
-                picture, levels = (width, height, "yuv420p"), (frame.color_range, _LIMITED_RANGE)
-                small = converter.reformat(frame, *picture, matrix, _BT601, "BILINEAR", *levels, threads=1)
+            is_colour = tile.source.take(preview.frames[:1] * 0).read((1, 1)).shape[3] == 3
+            pictures = converted(_decoded(tile, preview.frames, is_colour), target, "BILINEAR")
+            for position, small in zip(preview.frames.tolist(), pictures, strict=True):
                 if position in wanted:
                     tile.stills[position] = small.to_ndarray(format="rgb24")
                 yield small
@@ -129,19 +127,13 @@ def _scaled(tile: Tile, preview: Preview, episode: Episode, stills: int) -> Iter
     yield from repeat(None)
 
 
-def _planes(frame: av.VideoFrame) -> list[Array]:
-    "Y, U and V as arrays that share the frame's memory, without the padding of their rows."
-    planes: Sequence[Any] = frame.planes
-    return [np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width] for plane in planes]
-
-
 def _mosaic(preview: Preview, pictures: Sequence[av.VideoFrame | None]) -> av.VideoFrame:
     mosaic = av.VideoFrame(preview.size[1], preview.size[0], "yuv420p")
-    for at, (plane, shrink, black) in enumerate(zip(_planes(mosaic), (1, 2, 2), (16, 128, 128), strict=True)):
+    for at, (plane, shrink, black) in enumerate(zip(planes_of(mosaic), (1, 2, 2), (16, 128, 128), strict=True)):
         plane[:] = black
         for tile, picture in zip(preview.tiles, pictures, strict=True):
             if picture is not None:
-                part = _planes(picture)[at]
+                part = planes_of(picture)[at]
                 plane[tile.top // shrink :, tile.left // shrink :][: len(part), : part.shape[1]] = part
     return mosaic
 

@@ -13,7 +13,7 @@ import numpy as np
 from ...core.errors import DamagedError
 from ...core.storage import read_json
 from ...data.camera_stats import trusted_camera_stats
-from ...data.columns import CAMERA_DTYPES
+from ...data.columns import CAMERA_DTYPES, is_map
 from ...data.stats import MOMENTS, Stats
 from ..check_codes import Defect
 from . import layout
@@ -68,7 +68,12 @@ def _compare(
     for name, moments in actual.items():
         used = is_policy_input(name)
         if name not in stored:
-            if read and origin.features[name]["dtype"].startswith("float") and "image" not in name:
+            if (
+                read
+                and origin.features[name]["dtype"].startswith("float")
+                and "image" not in name
+                and not is_map(origin.features[name])
+            ):
                 yield Defect("missing-stats", "features have no entry", path, episode, name, lerobot=used)
         elif fault := stats_fault(stored[name], moments, origin.features[name]["shape"]):
             yield Defect(*fault, path, episode, name, lerobot=read and used, groot=used and episode is None)

@@ -17,8 +17,8 @@ from .placement import Placement
 from .plan import Plan
 from .survey import Surveyed, place_of
 from .table import ColumnType
-from .write_tables import TablePart, TableTask
-from .write_videos import CutTask, JoinTask, MeasureTask
+from .write_tables import TablePart, TableTask, stats_shapes
+from .write_videos import CutTask, EncodeTask, JoinTask, MeasureTask
 from ...media.cameras import DepthScale, VideoClip
 
 # %% ../../../nbs/lib/formats/lerobot/execute.ipynb #e0cd71d4
@@ -64,9 +64,12 @@ def _kept_stats(plan: Plan, one: Surveyed) -> dict[str, CameraStats]:
     return kept
 
 
-def _clip_tasks(plan: Plan, written: Sequence[Written]) -> dict[tuple[int, str], CutTask | MeasureTask]:
-    tasks: dict[tuple[int, str], CutTask | MeasureTask] = {}
+def _clip_tasks(plan: Plan, written: Sequence[Written]) -> dict[tuple[int, str], Task]:
+    tasks: dict[tuple[int, str], Task] = {}
     for at, one in enumerate(plan.episodes):
+        for camera, images in one.stills.items():
+            written_as = plan.fps, plan.target(one, camera), plan.pixels.tuning
+            tasks[at, camera] = EncodeTask(images, one.episode.episode_index, camera, *written_as)
         for camera, footage in one.footage.items():
             clip = footage.clip, one.episode.episode_index, camera
             if not plan.is_untouched(one, camera):
@@ -74,12 +77,13 @@ def _clip_tasks(plan: Plan, written: Sequence[Written]) -> dict[tuple[int, str],
             elif camera not in written[at].camera_stats:
                 tasks[at, camera] = MeasureTask(*clip)
     # The clips with most cuts go first, so that quick ones fill the gaps at the end.
-    return dict(sorted(tasks.items(), key=lambda item: -len(item[1].clip.frames)))
+    return dict(
+        sorted(tasks.items(), key=lambda item: -len(item[1].clip.frames) if isinstance(item[1], CutTask) else 0)
+    )
 
 
-def _table_task(
-    plan: Plan, types: Mapping[str, ColumnType], written: Sequence[Written], group: Sequence[int]
-) -> TableTask:
+def _table_task(execution: "Execution", group: Sequence[int]) -> TableTask:
+    plan, written = execution.plan, execution.written
     images = {name: bool(DepthScale.of(item)) for name, item in plan.features.items() if item["dtype"] == "image"}
     parts = []
     for at in group:
@@ -88,7 +92,7 @@ def _table_task(
         unmeasured = {name: depth for name, depth in images.items() if name not in written[at].camera_stats}
         parts.append(TablePart(*source, at, plan.first_indexes[at], plan.labels.renumbering(one), unmeasured))
     resized = tuple(camera for camera in plan.resized if camera in images)
-    return TableTask(tuple(parts), types, plan.fps, plan.version, resized)
+    return TableTask(tuple(parts), execution.types, plan.fps, plan.version, execution.measured, resized)
 
 # %% ../../../nbs/lib/formats/lerobot/execute.ipynb #7c57bab8
 class Execution:
@@ -100,6 +104,8 @@ class Execution:
         self.types: dict[str, ColumnType] = {
             name: (item["dtype"], tuple(item["shape"])) for name, item in columns.items()
         }
+        shapes = stats_shapes(self.types, plan.version)
+        self.measured = {name: shape for name, shape in shapes.items() if name not in plan.unmeasured}
         self.written = [Written(place_of(one.episode), _kept_stats(plan, one)) for one in plan.episodes]
         self.tables: list[Staged] = []
         self.notes: list[Note] = []
@@ -108,14 +114,14 @@ class Execution:
     def run(self) -> list[DamagedError]:
         "Make every file. Returns the damage found, if the runner keeps going; the files are then incomplete."
         clips, groups = _clip_tasks(self.plan, self.written), self.placement.table_groups()
-        tables = [_table_task(self.plan, self.types, self.written, group) for group in groups]
+        tables = [_table_task(self, group) for group in groups]
         # Tables run beside the longest video work: the cuts if there are any, else the copying.
-        cutting = any(isinstance(task, CutTask) for task in clips.values())
-        staged = self._round(tables if cutting else [], list(clips.values()), "Cutting" if cutting else "Sampling")
+        cutting = any(task.suffix for task in clips.values())
+        staged = self._round(tables if cutting else [], list(clips.values()), "Encoding" if cutting else "Sampling")
         if errors := [item.error for item in [*self.tables, *staged] if item.error]:
             return errors
         for (at, camera), item in zip(clips, staged, strict=True):
-            if isinstance(item.task, CutTask):
+            if item.task.suffix:
                 self._cut_files[at, camera] = item.file
                 self.written[at].record_cut(camera, item.task.frames, item.result())
             else:
@@ -146,13 +152,16 @@ class Execution:
         "The task and the place of each video file. A lone cut clip is already a file, and is placed at once."
         for camera in self.plan.video_formats:
             for number, group in enumerate(self.placement.video_groups(camera, self._cut_files)):
-                footage = [self.plan.episodes[at].footage[camera] for at in group]
+                footage = [self.plan.episodes[at].footage.get(camera) for at in group]
                 cuts = [self._cut_files.get((at, camera)) for at in group]
-                whole = len(group) == 1 and not cuts[0] and footage[0].whole_file
+                whole = len(group) == 1 and not cuts[0] and footage[0] is not None and footage[0].whole_file
                 clips = []
                 for at, one, cut in zip(group, footage, cuts, strict=True):
-                    clips.append(VideoClip(cut, (range(len(one.clip)),)) if cut else one.clip)
-                    if one.has_audio and not whole:
+                    if cut:
+                        clips.append(VideoClip(cut, (range(len(self.plan.episodes[at].episode)),)))
+                    elif one:
+                        clips.append(one.clip)
+                    if one and one.has_audio and not whole:
                         self.written[at].lost_audio.add(camera)
                 if len(group) == 1 and cuts[0]:
                     self.placement.place(cuts[0], camera, number, group)

@@ -48,7 +48,7 @@ def _one_for_each_episode(names: Sequence[str], origin: Origin) -> set[str]:
     families: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
     for found in filter(None, map(re.compile(r"(.*?)(\d+)(\D*(?:\.\w+)?)").fullmatch, names)):
         families[found[1], found[3]][int(found[2])] = found[0]
-    episodes = {recording.episode_index for recording in origin.recordings}
+    episodes = {recording.episode_index for recording in origin.recordings} if families else set()
     return {name for family in families.values() if family.keys() == episodes for name in family.values()}
 
 
@@ -71,7 +71,7 @@ def _reason_to_leave(root: Path, name: str, edited: bool, numbered: bool) -> tup
 def is_edited(plan: Plan) -> bool:
     "Whether anything changes that a file about episodes or frames could depend on."
     origin, episodes = plan.dataset.origins[0], [one.episode for one in plan.episodes]
-    same_episodes = [episode.recording for episode in episodes] == list(origin.recordings)
+    same_episodes = not origin.is_lazy and [episode.recording for episode in episodes] == list(origin.recordings)
     changed = any(one.steps or one.new_tasks or one.episode_index != at for at, one in enumerate(episodes))
     return changed or not same_episodes or len(plan.dataset.origins) > 1 or plan.features != origin.features
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from ...core.errors import DamagedError, Note, RobonbError
 from ...core.storage import file_stamp, read_jsonl, reading
-from ...data.columns import picture_shape, plain, to_numpy
+from ...data.columns import picture_shape, to_numpy
 from ...data.dataset import Dataset
 from ...data.episode import Episode
 from ...data.spans import Span
@@ -36,7 +36,8 @@ from robonb.formats.lerobot.metadata import (
 )
 from .pairing import pair_frames
 from .reconcile import cameras_never_recorded, disorder, stored_camera, stored_columns
-from .table import StoredTable
+from .table import ImageColumn, StoredTable
+from ..provenance import history_of
 from ...media.cameras import DepthScale, FrameSource, ImageList, VideoClip
 from ...media.index import index_video
 
@@ -165,7 +166,7 @@ class LeRobotRecording:
         depth = DepthScale.of(self.origin.features[name])
         if name not in self.origin.videos:
             table = self.table()
-            return ImageList(table.path, plain(table.read([name])[0]).field("bytes").to_pylist(), bool(depth)), []
+            return ImageList(table.path, ImageColumn(table, name), (range(self.length),), bool(depth)), []
         path, window = self.origin.videos[name].window(self.entry)
         index, (height, width) = index_video(path), picture_shape(self.origin.features[name])[:2]
         if (index.format.height, index.format.width) != (height, width):
@@ -189,9 +190,7 @@ class LeRobotRecording:
         return self.origin.stored_camera_stats.get(self.episode_index, {}).get(name)
 
     def history(self) -> list[dict[str, Any]]:
-        latest = dict(self.origin.provenance.get(self.episode_index, {}))
-        earlier = latest.pop("earlier", [])
-        return [latest, *earlier] if latest else []
+        return history_of(self.origin.provenance.get(self.episode_index, {}))
 
     def files(self) -> list[Path]:
         paths = [path for files in (self.origin.data, *self.origin.videos.values()) for path in files.paths(self.entry)]

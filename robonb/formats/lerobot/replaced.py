@@ -13,8 +13,10 @@ from ...core.errors import DamagedError
 from ...core.storage import walk_files
 from ..destination import dataset_folders
 from .execute import Execution
+from .layout import INFO
 from .other_files import STRAY, rewritten_files
 from .read import open_lerobot
+from ..rlds.folders import rlds_files
 from ..write_result import Skipped
 
 # %% ../../../nbs/lib/formats/lerobot/replaced.ipynb #c904218e
@@ -39,7 +41,7 @@ def expendable_when_overwriting(old: Path, new: Path) -> set[str]:
     own: set[str] = set()
     for folder in dataset_folders(old):
         with suppress(DamagedError):
-            names = open_lerobot(folder).origins[0].own_files()
+            names = open_lerobot(folder).origins[0].own_files() if (folder / INFO).exists() else rlds_files(folder)
             own |= {(folder / name).relative_to(old).as_posix() for name in names}
     others = [name for name in walk_files(old) if name not in own]
     return own | set(filecmp.cmpfiles(old, new, others, shallow=False)[0])

@@ -5,36 +5,29 @@ __all__ = ['LeRobotWriter']
 
 # %% ../../../nbs/lib/formats/lerobot/write.ipynb #e98ca16e
 import shutil
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Executor
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from ...core.errors import DamagedError, OutputError, RobonbError
+from ...core.errors import DamagedError, OutputError, ParameterError
 from ...core.staging import staging
-from ...core.tasks import Runner
+from ...core.tasks import Runner, move_in
 from ...data.dataset import Dataset
 from ...data.episode import known_rate
-from ..destination import Destination
 from .execute import Execution
 from .other_files import OtherFiles, find_other_files, is_edited
-from .plan import Plan, survey_all
+from .plan import Plan
 from .read import open_lerobot
 from .replaced import expendable_in_place, expendable_when_overwriting
 from .scores import write_scores
+from .survey import label_columns, survey
 from .write_meta import write_meta
 from ..write_result import Skipped, WriteResult
+from ..writer import Writer, require_episodes
 from ...media.encode import frame_rate
-from ...media.pixel_options import PixelOptions
 
-# %% ../../../nbs/lib/formats/lerobot/write.ipynb #65e0d8cc
-def _require_episodes(plan: Plan, skipped: Sequence[Skipped]) -> None:
-    if not plan.episodes:
-        raise RobonbError(
-            "No episode is left to write." + (f" The first damaged one: {skipped[0].error}" if skipped else "")
-        )
-
-
+# %% ../../../nbs/lib/formats/lerobot/write.ipynb #115701f1
 def _execute(plan: Plan, skipped: list[Skipped], runner: Runner) -> Execution:
     while errors := (execution := Execution(plan, runner)).run():
         blamed: dict[tuple[int | None, Path], DamagedError] = {
@@ -45,20 +38,10 @@ def _execute(plan: Plan, skipped: list[Skipped], runner: Runner) -> Execution:
             raise errors[0]
         skipped += [Skipped(one.episode, error) for one, error in zip(plan.episodes, found, strict=True) if error]
         plan = replace(plan, episodes=[one for one, error in zip(plan.episodes, found, strict=True) if not error])
-        _require_episodes(plan, skipped)
+        require_episodes(plan.episodes, skipped)
     return execution
 
-# %% ../../../nbs/lib/formats/lerobot/write.ipynb #83ef945b
-def _move_in(files: dict[Path, Path], root: Path) -> None:
-    moved: dict[Path, Path] = {}
-    for name, staged in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        if staged in moved:  # the same episode, selected twice
-            shutil.copyfile(moved[staged], root / name)
-        else:
-            moved[staged] = staged.rename(root / name)
-
-
+# %% ../../../nbs/lib/formats/lerobot/write.ipynb #dec60943
 def _assemble(execution: Execution, root: Path, in_place: bool) -> OtherFiles:
     plan, others = execution.plan, find_other_files(execution.plan)
     for name, source in others.carried.items():
@@ -67,35 +50,16 @@ def _assemble(execution: Execution, root: Path, in_place: bool) -> OtherFiles:
     for name, schemas in others.scores.items():
         write_scores(plan, name, schemas, root)
     write_meta(execution, root, in_place)
-    _move_in(execution.placement.files, root)
+    move_in(execution.placement.files, root)
     written, lengths = open_lerobot(root), [len(one.episode) for one in plan.episodes]
     if list(map(len, written)) != lengths or written.cameras != plan.dataset.cameras:
         raise OutputError(f"The dataset staged in {root} does not read back as planned. The sources are unchanged.")
     return others
 
 
-def _require_unchanged(dataset: Dataset) -> None:
-    for origin in dataset.origins:
-        origin.require_unchanged()
-
-
-def _require_no_linked_source(plan: Plan, output: Path) -> None:
-    for path in {path for one in plan.episodes for path in one.episode.recording.files()}:
-        if path.resolve().is_relative_to(output):
-            raise OutputError(f"The input's {path} is a link into the output {output}, which cannot be replaced.")
-
-# %% ../../../nbs/lib/formats/lerobot/write.ipynb #f8dcf149
 @dataclass(frozen=True)
-class LeRobotWriter:
-    "The settings of one write. `write_dataset` is the public way in."
-
-    destination: Destination
-    version: str
-    pixels: PixelOptions
-    skip_broken: bool = False
-    dry_run: bool = False
-    workers: int | None = None
-    executor: Executor | None = None
+class LeRobotWriter(Writer):
+    "Writes v2.1 or v3.0. `write_dataset` is the public way in."
 
     def write(self, parts: Mapping[str, Dataset]) -> dict[str, WriteResult]:
         "Write each dataset into the subfolder of its name; the empty name is the output itself."
@@ -115,7 +79,8 @@ class LeRobotWriter:
                 execution = _execute(plan, skipped, runner)
                 others = _assemble(execution, stage.new / name, in_place)
                 results[name] = self._result(name, execution.plan, skipped, others, execution)
-                _require_unchanged(plan.dataset)  # another run may have swapped a source since the survey
+                for origin in plan.dataset.origins:  # another run may have swapped a source since the survey
+                    origin.require_unchanged()
             if in_place:
                 expendable = expendable_in_place(execution, skipped, [*others.carried, *others.scores])
             else:
@@ -124,14 +89,14 @@ class LeRobotWriter:
         return {name: replace(result, removed_path=removed) for name, result in results.items()}
 
     def _plan(self, dataset: Dataset) -> tuple[Plan, list[Skipped]]:
-        _require_unchanged(dataset)
-        surveyed, skipped = survey_all(dataset, self.skip_broken, self.workers)
+        look = partial(survey, columns=label_columns(dataset), every_column=self.skip_broken)
+        surveyed, skipped = self.look_over(dataset, look)
+        if self.pixels.tuning and not surveyed[0].stills:
+            raise ParameterError("preset, crf and gop are for making video from RLDS, and this dataset is LeRobot.")
         rate = frame_rate(known_rate(dataset.fps))  # rows must have the very rate that a video can
         dataset = replace(dataset, fps=int(rate) if rate.denominator == 1 else float(rate))
         plan = Plan(dataset, self.version, surveyed, self.pixels)
-        _require_episodes(plan, skipped)
-        if self.destination.path.exists() and not self.destination.in_place:
-            _require_no_linked_source(plan, self.destination.path)
+        self.require_no_linked_source(one.episode for one in surveyed)
         return plan, skipped
 
     def _result(

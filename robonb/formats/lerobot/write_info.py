@@ -31,7 +31,7 @@ def _video_feature(camera: str, feature: Feature, execution: Execution) -> Featu
     plan = execution.plan
     written = describe_video(feature, plan.video_formats[camera])
     info = written["info"] | {"video.fps": plan.fps, "video.channels": picture_shape(written)[2]}
-    info["has_audio"] = all(one.footage[camera].has_audio for one in plan.episodes)
+    info["has_audio"] = all(camera in one.footage and one.footage[camera].has_audio for one in plan.episodes)
     info["has_audio"] &= not any(camera in one.lost_audio for one in execution.written)
     stale = set() if info["has_audio"] else {key for key in info if key.startswith("audio.")}
     if video_info(feature).get("video.codec") != info["video.codec"]:

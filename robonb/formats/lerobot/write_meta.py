@@ -21,7 +21,7 @@ from .metadata import Entry
 from .plan import Plan
 from .write_info import dataset_info, split_ranges
 from .write_stats import dataset_stats, episode_stats
-from ...media.ranges import runs
+from ..provenance import provenance_line
 
 _EPISODES_PER_GROUP = 250
 
@@ -85,21 +85,7 @@ def _write_episodes(execution: Execution, root: Path, with_split: bool) -> None:
 # %% ../../../nbs/lib/formats/lerobot/write_meta.ipynb #28a522f1
 def _provenance(execution: Execution, in_place: bool) -> Iterator[dict[str, Any]]:
     for at, (one, result) in enumerate(zip(execution.plan.episodes, execution.table_results(), strict=True)):
-        episode, origin = one.episode, one.episode.recording.origin
-        optional = {
-            "stride": episode.stride > 1 and episode.stride,
-            "timestamps": result["timestamps"],
-            "in_place": in_place,
-            "earlier": episode.recording.history(),
-        }
-        yield {
-            "episode_index": at,
-            "source": origin.name,
-            "source_fingerprint": origin.fingerprint,
-            "source_episode": episode.episode_index,
-            "frames": [[run.start, run.stop] for run in runs(episode.rows, episode.stride)],
-            **{key: value for key, value in optional.items() if value},
-        }
+        yield provenance_line(at, one.episode, result["timestamps"], in_place)
 
 
 def write_meta(execution: Execution, root: Path, in_place: bool) -> None:

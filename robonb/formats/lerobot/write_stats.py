@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from ...data.camera_stats import pool_camera_stats
 from ...data.stats import MOMENTS, describe_batches
 from .execute import Execution
-from .write_tables import stats_record, stats_samples, stats_shapes
+from .write_tables import stats_record, stats_samples
 
 _GROOT_STATS = ("mean", "std", "min", "max", "q01", "q99")
 _BATCH_VALUES = 2**18
@@ -37,7 +37,7 @@ def episode_stats(execution: Execution) -> Iterator[dict[str, Any]]:
 # %% ../../../nbs/lib/formats/lerobot/write_stats.ipynb #49b309d8
 def dataset_stats(execution: Execution, scratch: Path) -> dict[str, Any]:
     "The content of stats.json."
-    plan, shapes = execution.plan, stats_shapes(execution.types, execution.plan.version)
+    plan, shapes = execution.plan, execution.measured
     batch_rows = max(1, _BATCH_VALUES // sum(math.prod(execution.types[name][1]) for name in shapes))
 
     def batches() -> Iterator[dict[str, Any]]:

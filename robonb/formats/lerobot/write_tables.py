@@ -24,6 +24,7 @@ from ...data.stats import describe_together
 from ...data.steps import Keep, apply_steps, kept_rows
 from .annotations import remap_persistent
 from .table import ColumnType, conform
+from ..provenance import off_grid
 from ...media.cameras import SAMPLED_FRAMES, ImageList
 from ...media.ranges import Array, spread
 
@@ -88,12 +89,6 @@ def _renumbered(values: Array, numbers: Mapping[int, int]) -> Array:
     return np.array([numbers.get(number, number) for number in old.tolist()], values.dtype)[positions]
 
 
-def _off_grid(recorded: Array, rows: Array, fps: float) -> list[float] | None:
-    "The recorded times of the kept rows, if they say more than the row numbers do."
-    on_grid = np.allclose(recorded[rows], rows / fps, rtol=2e-7, atol=5e-5)
-    return None if on_grid else [float(str(time)) for time in recorded[rows]]  # float32's shortest spelling
-
-# %% ../../../nbs/lib/formats/lerobot/write_tables.ipynb #0070f5dd
 @dataclass(frozen=True)
 class TableTask:
     "A parquet file of one or more episodes, a row group each."
@@ -102,6 +97,7 @@ class TableTask:
     types: Mapping[str, ColumnType]
     fps: float
     version: str
+    measured: Mapping[str, tuple[int, ...]]  # the shapes of the statistics
     resized: tuple[str, ...] = ()  # image cameras, whose new size is in `types`
     suffix: ClassVar[str] = ".parquet"
 
@@ -145,14 +141,14 @@ class TableTask:
         for camera in self.resized:
             with located(part.source.episode_index, camera):
                 columns[camera] = self._resized(plain(table[camera]), camera, part)
-        timestamps = _off_grid(recorded, rows, part.source_fps)
+        timestamps = off_grid(recorded, rows, part.source_fps)
         if "language_persistent" in columns and (part.steps or timestamps):
             columns["language_persistent"], lost = remap_persistent(
                 stored["language_persistent"], recorded, rows, self.fps
             )
         if "language_events" in columns:
             lost += len(plain(stored["language_events"]).flatten()) - len(plain(table["language_events"]).flatten())
-        if "next.done" in stats_shapes(self.types, self.version):  # the last row may have been cut
+        if "next.done" in self.measured:  # the last row may have been cut
             done = to_numpy(table["next.done"]).copy()
             done[-1] = np.maximum(done[-1], to_numpy(stored["next.done"])[-1])
             columns["next.done"] = from_numpy(done)
@@ -160,13 +156,13 @@ class TableTask:
 
     def _resized(self, cells: pa.Array, camera: str, part: TablePart) -> pa.Array:
         height, width = picture_shape({"shape": self.types[camera][1]})[:2]
-        images = ImageList(part.source.path, cells.field("bytes").to_pylist(), part.cameras_to_measure[camera])
+        images = ImageList.of(part.source.path, cells.field("bytes").to_pylist(), part.cameras_to_measure[camera])
         return pa.StructArray.from_arrays(
             [pa.array(images.resized((height, width))), cells.field("path")], ["bytes", "path"]
         )
 
     def _measured(self, table: pa.Table, part: TablePart) -> dict[str, Any]:
-        shapes = stats_shapes(self.types, self.version)
+        shapes = self.measured
         samples = stats_samples(table, shapes)
         described = describe_together(samples, quantiles=self.version == "v3.0")
         stats = {name: stats_record(described[name], shape, len(table)) for name, shape in shapes.items()}
@@ -174,7 +170,7 @@ class TableTask:
         for camera, is_depth in part.cameras_to_measure.items():
             images = [table[camera][at]["bytes"].as_py() for at in spread(len(table), SAMPLED_FRAMES).tolist()]
             with located(part.source.episode_index, camera):
-                cameras[camera] = measure_camera(ImageList(part.source.path, images, is_depth).read())
+                cameras[camera] = measure_camera(ImageList.of(part.source.path, images, is_depth).read())
         non_finite = [name for name, values in samples.items() if not np.isfinite(values).all()]
         return {"stats": stats, "cameras": cameras, "non_finite": non_finite}
 

@@ -64,7 +64,5 @@ def inspect_rlds(root: Path, split: str | None = None, deep: bool = False, worke
     )
     found.defects += [defect for defects, _ in results for defect in defects]
     found.frames, found.rewritable = sum(steps for _, steps in results), True
-    found.opening = [f"split={origin.split!r}"] * bool(split or len(origin.info.splits) > 1) + ["fps=..."] * (
-        not origin.fps
-    )
+    found.opening = [f"split={origin.split!r}"] * bool(split or len(origin.info.splits) > 1)
     return found

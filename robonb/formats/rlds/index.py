@@ -72,7 +72,7 @@ def _file_reader(descriptor: int, start: int) -> Read:
     return lambda offset, size: os.pread(descriptor, size, start + offset)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Shard:
     "One file of a split."
 
@@ -101,14 +101,17 @@ class Shard:
         with reading(path), pa.memory_map(str(path)) as file:  # the map outlives the descriptor
             return pa.ipc.open_file(file).read_all()
 
+    def require(self, descriptor: int, stamp: Stamp) -> None:
+        "Raise unless the open shard is what was indexed."
+        if ((status := os.fstat(descriptor)).st_size, status.st_mtime_ns) != stamp:
+            raise DamagedError("changed", self.path, "the shard changed after it was opened; open the dataset again")
+
     @contextmanager
     def payload(self, offset: int, stamp: Stamp) -> Iterator[Read]:
-        "Reads from the payload of the record at `offset`, as long as the shard is what was indexed."
+        "Reads from the payload of the record at `offset`."
         try:
             with reading(self.path), open(self.path, "rb", buffering=0) as file:
-                status = os.fstat(file.fileno())
-                if (status.st_size, status.st_mtime_ns) != stamp:
-                    raise RecordError("changed", "the shard changed after it was opened; open the dataset again")
+                self.require(file.fileno(), stamp)
                 if self.is_tfrecord:
                     yield _file_reader(file.fileno(), offset + records.HEADER)
                 else:

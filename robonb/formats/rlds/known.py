@@ -17,11 +17,11 @@ class Known:
     fps: float | None = None
     cameras: tuple[str, ...] = ()  # under `observation`
     instruction: str = "language_instruction"
-    bgr_in: frozenset[str] = frozenset()  # encodings
+    bgr_in: tuple[str, ...] = ()  # encodings
     most_episodes: int | None = None  # that Robometer takes
 
 
-BGR_IN_PNG, BGR_IN_ANY = frozenset(["png"]), frozenset(["png", "jpeg"])
+BGR_IN_PNG, BGR_IN_ANY = ("png",), ("png", "jpeg")
 _NATURAL, _EXTERNAL = "observation.natural_language_instruction", "_converted_externally_to_rlds"
 
 KNOWN = {

@@ -17,13 +17,14 @@ from typing import Any, cast
 
 from ...core.cache import digest
 from ...core.errors import DamagedError, Note, ParameterError, located, some
-from ...core.storage import inside, read_json
+from ...core.storage import inside, read_json, read_jsonl
 from ...data.dataset import Dataset
 from ...data.episode import Episode
 from ...data.lazy import LazyList
 from ...data.source import Recording
 from ...data.spans import Span
-from .folders import FEATURES, INFO, dataset_name
+from ..provenance import history_of
+from .folders import INFO, METADATA, PROVENANCE, dataset_name, rlds_files
 from .images import RecordImages
 from .index import Record, Shard, ShardIndex, index_shards
 from .instructions import instruction_leaves, step_tasks
@@ -40,8 +41,9 @@ class Stretch:
 
     shard: Shard
     numbers: range  # in the shard
-    first_index: int  # the episode_index of the shard's first record
     split: str
+    first_in_split: int  # the position of the shard's first record
+    split_start: int  # the episode_index of the split's first
 
 
 def _stretches(root: Path, info: Any, split: str, shard_of: Any) -> list[Stretch]:
@@ -55,10 +57,18 @@ def _stretches(root: Path, info: Any, split: str, shard_of: Any) -> list[Stretch
     stretches, starts = [], dict[str, int]()
     for one in split_instructions(info, split):
         name, first = places[str(one.filename)]
-        first += starts.setdefault(name, sum(info.splits[other].num_examples for other in starts))
+        start = starts.setdefault(name, sum(info.splits[other].num_examples for other in starts))
         shard = shard_of(inside(root, str(one.filename).removeprefix(f"{root}/")), one.examples_in_shard)
-        stretches.append(Stretch(shard, range(one.skip, one.skip + one.take), first, name))
+        stretches.append(Stretch(shard, range(one.skip, one.skip + one.take), name, first, start))
     return stretches
+
+
+def _known(root: Path, stored_name: str) -> Known:
+    "What robonb wrote is RGB and has its own rate, whatever it is called."
+    known = KNOWN.get(known_name(root, stored_name) or "", Known())
+    if (root / PROVENANCE).exists() and (root / METADATA).exists():
+        return Known(read_json(root / METADATA).get("fps"), known.cameras)
+    return known
 
 
 def _index_if_readable(shard: Shard) -> None:
@@ -83,10 +93,9 @@ class RldsOrigin:
             raise DamagedError("unsupported-format", root / INFO, f"its shards are stored as {stored_as}")
         shard_of = functools.cache(lambda path, count: Shard(path, count, self.schema, stored_as == "tfrecord", cache))
         self.stretches = _stretches(root, self.info, self.split, shard_of)
-        self.known_name = known_name(root, self.info.name)
-        self.known = KNOWN.get(self.known_name or "", Known())
+        self.known = _known(root, self.info.name)
         self.fps = fps or self.known.fps
-        self.bgr_in = self.known.bgr_in if bgr is None else BGR_IN_ANY if bgr else frozenset()
+        self.bgr_in = self.known.bgr_in if bgr is None else BGR_IN_ANY if bgr else ()
         self.instructions = instruction_leaves(self.schema, self.known.instruction)
         self.labels: dict[str, dict[int, str]] = {"task": {}}  # filled as episodes are read
         self.label_extras: Mapping[str, Mapping[int, dict[str, Any]]] = {"task": {}}
@@ -101,10 +110,10 @@ class RldsOrigin:
     def cameras(self) -> dict[str, Leaf]:
         "The image leaves. Where the schema leaves the size open, the first image gives it."
         cameras = {leaf.name: leaf for leaf in self.schema.cameras}
-        for at, leaf in enumerate(self.schema.cameras):
+        for leaf in self.schema.cameras:
             if -1 in leaf.shape:
                 record = next((one.record for one in self.recordings if one.length), None)
-                shape = next(RecordImages(record, leaf, record.images[at]).pictures()).shape if record else (1, 1, 3)
+                shape = next(RecordImages(record, leaf, (range(1),)).pictures()).shape if record else (1, 1, 3)
                 cameras[leaf.name] = replace(leaf, shape=shape)
         return cameras
 
@@ -122,12 +131,19 @@ class RldsOrigin:
         splits = dict.fromkeys(stretch.split for stretch in self.stretches)
         return digest(read_json(self.root / INFO).get("splits"), self.schema.digest, *splits)
 
+    @functools.cached_property
+    def provenance(self) -> dict[tuple[str, int], dict[str, Any]]:
+        "The lines of a dataset that robonb wrote, by split and position in it."
+        lines = read_jsonl(self.root / PROVENANCE) if (self.root / PROVENANCE).exists() else ()
+        splits = groupby(lines, lambda line: str(line.get("split")))
+        return {(split, at): line for split, group in splits for at, line in enumerate(group)}
+
     def prepare(self, recordings: Iterable[Recording], workers: int | None, executor: Executor | None) -> None:
         shards = {cast(RldsRecording, recording).stretch.shard for recording in recordings}
         index_shards(shards, workers, executor, _index_if_readable)
 
     def own_files(self) -> set[str]:
-        return {INFO, FEATURES, *(str(name) for part in self.info.splits.values() for name in part.filenames)}
+        return rlds_files(self.root) | {str(name) for part in self.info.splits.values() for name in part.filenames}
 
     def holds_unlisted_rows(self) -> bool:
         return False
@@ -147,7 +163,7 @@ class RldsRecording:
 
     @property
     def episode_index(self) -> int:
-        return self.stretch.first_index + self.number
+        return self.stretch.split_start + self.stretch.first_in_split + self.number
 
     @property
     def split(self) -> str:
@@ -184,8 +200,7 @@ class RldsRecording:
         return RecordTable(self.record, self.episode_index, self._task_runs)
 
     def camera(self, name: str) -> tuple[RecordImages, list[Note]]:
-        spans = self.record.images[list(self.origin.cameras).index(name)]
-        return RecordImages(self.record, self.origin.cameras[name], spans, self.origin.bgr_in), []
+        return RecordImages(self.record, self.origin.cameras[name], (range(self.length),), self.origin.bgr_in), []
 
     def spans(self) -> dict[str, list[Span]]:
         return {}
@@ -194,7 +209,7 @@ class RldsRecording:
         return None
 
     def history(self) -> list[dict[str, Any]]:
-        return []
+        return history_of(self.origin.provenance.get((self.split, self.stretch.first_in_split + self.number), {}))
 
     def files(self) -> list[Path]:
         return [self.stretch.shard.path]

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from ...core.extras import tensorflow
 from .records import Read, RecordError, Span, locate_features
-from .schema import Leaf
+from .schema import Leaf, feature_of
 from ...media.ranges import Array
 
 # %% ../../../nbs/lib/formats/rlds/values.ipynb #6f55765d
@@ -41,9 +41,7 @@ def other_values(read: Read, size: int, leaf: Leaf) -> Array:
     for key, span in locate_features(read, size).items():
         if (key + b"/").startswith(f"{leaf.key}/".encode()):
             example.features.feature[key.decode(errors="replace")].CopyFrom(_feature(read, span, leaf))
-    feature = tfds.features.FeatureConnector.from_proto(
-        tfds.core.proto.feature_pb2.Feature.FromString(leaf.description)
-    )
+    feature = feature_of(leaf.description)
     features = tfds.features.FeaturesDict({leaf.key: tfds.features.Dataset(feature) if leaf.per_step else feature})
     try:
         decoded = features.deserialize_example(example.SerializeToString())[leaf.key]

@@ -19,7 +19,7 @@ from ...core.settings import cache_folder, default_workers
 from ...core.storage import local_path
 from ...media.pixel_options import MAX_SIDE
 from ...media.ranges import Array
-from .batches import Batch, Held, Recycler, Sample, decode_into, signals
+from .batches import Batch, Held, OpenShards, Recycler, Sample, decode_into, signals
 from .filters import Coverage, KeptSteps, read_filter_dict
 from .order import StepOrder, mixture
 from .sources import DroidActionSpace, sources_of
@@ -170,14 +170,14 @@ class DroidLoader:
             raise ParameterError("The cameras differ in size, so they need an image_size to share a batch.")
         return [found.pop() for found in shapes]
 
-    def _samples(self, draws: Draws, window: dict[tuple[int, ...], Held]) -> list[Sample]:
+    def _samples(self, draws: Draws, shards: OpenShards, window: dict[tuple[int, ...], Held]) -> list[Sample]:
         samples: dict[int, Sample] = {}
         for source, (steps, order) in enumerate(zip(self.steps, self._orders, strict=True)):
             rows = np.flatnonzero(draws[0] == source)
             for row, visit in zip(rows.tolist(), order.visits(draws[1][rows]), strict=True):
-                sample = samples[row] = Sample(steps.episodes[visit.episode], visit, steps.cameras)
+                sample = samples[row] = Sample(steps.episodes[visit.episode], visit, steps.cameras, shards)
                 if order.window:
-                    sample.held = window.setdefault((source, visit.last), Held(sample.episode))
+                    sample.source = window.setdefault((source, visit.last), Held(sample.episode, shards))
             passed = draws[1][rows].max(initial=-1)
             for key in [key for key in window if key[0] == source and key[1] <= passed]:
                 del window[key]
@@ -186,9 +186,9 @@ class DroidLoader:
     def _tasks(self, draws: Iterable[Draws], images: bool) -> Iterator[tuple[Batch | None, tuple[Any, ...]]]:
         "The arguments of each decoding task, and with the last task of a batch, that batch."
         window: dict[tuple[int, ...], Held] = {}
-        recyclers = Recycler(), Recycler()
+        shards, recyclers = OpenShards(), (Recycler(), Recycler())
         for drawn in draws:
-            samples = self._samples(drawn, window)
+            samples = self._samples(drawn, shards, window)
             batch = signals(samples, self.action_chunk_size, self.action_space.name.lower())
             if not images:
                 yield batch, ((), (), ())
