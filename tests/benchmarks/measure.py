@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -36,3 +37,21 @@ def measure(*command):
         assert process.returncode == 0, log.read().decode()
     cpu = after.children_user + after.children_system - before.children_user - before.children_system
     return Cost(wall, cpu, peak / 1e6)
+
+
+def timed_here(work):
+    """Wall and CPU seconds of a call, its child processes included."""
+    before, start = os.times(), time.perf_counter()
+    work()
+    return time.perf_counter() - start, sum(os.times()[:4]) - sum(before[:4])
+
+
+def peak_megabytes():
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1000
+
+
+def in_fresh_process(module, *arguments):
+    """The numbers on the last line that a benchmark's module prints."""
+    done = subprocess.run([sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return list(map(float, done.stdout.splitlines()[-1].split()))

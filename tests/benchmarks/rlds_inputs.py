@@ -6,9 +6,11 @@ from functools import cache
 import av
 import numpy as np
 import simplejpeg
+import tensorflow_datasets as tfds
 from benchmarks.measure import WORK
 from helpers import REAL_DATA
 
+from robonb.core.extras import tensorflow
 from robonb.demo.droid import droid_episode, droid_features, write_tfds
 
 
@@ -58,3 +60,19 @@ def droid_data(episodes=94, length=289, shard_length=47):
         )
 
     return generated(f"droid-{episodes}x{length}", write)
+
+
+def png_data(episodes=12, length=400):
+    """Like toto: long episodes of one 640x480 PNG camera."""
+
+    def write(folder):
+        files = [tensorflow().io.encode_png(frame).numpy() for frame in footage("so101", 480, 640)]  # as TFDS does
+        image, text = tfds.features.Image(shape=(480, 640, 3)), tfds.features.Text()
+        steps = tfds.features.Dataset({"observation": {"image": image, "natural_language_instruction": text}})
+        takes = (
+            {"steps": [{"observation": {"image": data, "natural_language_instruction": "play chess"}} for data in files[30 * at :][:length]]}
+            for at in range(episodes)
+        )
+        write_tfds(folder / "toto/0.1.0", "toto", tfds.features.FeaturesDict({"steps": steps}), {"train": takes}, 3)
+
+    return generated(f"png-{episodes}x{length}", write)

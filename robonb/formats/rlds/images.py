@@ -3,7 +3,8 @@
 # %% auto #0
 __all__ = ['Made', 'encoding_of', 'decode_image', 'resized', 'encode_image', 'RecordImages']
 
-# %% ../../../nbs/lib/formats/rlds/images.ipynb #3ace4617
+# %% ../../../nbs/lib/formats/rlds/images.ipynb #d52471fe
+import functools
 import io
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -87,9 +88,16 @@ def _saved(picture: Array, kind: str) -> bytes:
     )
     return file.getvalue()
 
-# %% ../../../nbs/lib/formats/rlds/images.ipynb #22582a09
-def _jpeg_frame(decoder: Any, data: bytes, leaf: Leaf) -> av.VideoFrame:
+# %% ../../../nbs/lib/formats/rlds/images.ipynb #49e3ae04
+def _decoder(encoding: str) -> Any:
+    decoder = av.CodecContext.create("mjpeg" if encoding == "jpeg" else "png", "r")
+    decoder.thread_count, decoder.options = 1, {"err_detect": "explode", "max_pixels": str(MAX_SIDE**2)}
+    return decoder
+
+
+def _ffmpeg_frame(decoder: Any, data: bytes, leaf: Leaf) -> av.VideoFrame:
     (packet := av.Packet(len(data))).update(data)  # its own buffer has the padding that decoders read into
+    packet.is_keyframe = True  # or a PNG is taken for the difference from the one before
     with suppress(av.FFmpegError):
         for frame in decoder.decode(packet):
             if (frame.height, frame.width) == leaf.shape[:2]:
@@ -153,13 +161,12 @@ class RecordImages:
         return self._each(file)
 
     def native(self, threads: int = 1) -> Iterator[av.VideoFrame]:
-        decoder = av.CodecContext.create("mjpeg", "r")
-        decoder.thread_count, decoder.options = 1, {"err_detect": "explode", "max_pixels": str(MAX_SIDE**2)}
+        decoder = functools.cache(_decoder)
 
         def frame(data: bytes) -> av.VideoFrame:
-            if encoding_of(data) == "jpeg" and not self._is_swapped(data):
-                return _jpeg_frame(decoder, data, self.leaf)
-            return av.VideoFrame.from_numpy_buffer(self._picture(data), "rgb24")
+            if self._is_swapped(data):
+                return av.VideoFrame.from_ndarray(self._picture(data), "rgb24")
+            return _ffmpeg_frame(decoder(encoding_of(data)), data, self.leaf)
 
         return self._each(frame)
 

@@ -20,8 +20,9 @@ from ...media.index import VideoFormat, index_video
 from ...media.ranges import Array
 from ...media.resize import area_resized
 
-# As good and about as small as x264's defaults, which the reference uses, in a fraction of the time.
-_X264 = {"preset": "veryfast", "crf": "21", "profile": "high", "x264-params": "rc-lookahead=10"}
+# As faithful as x264's defaults, which the reference uses and far quicker, for somewhat larger files.
+_TUNING = "psy=0:weightp=0:scenecut=0:b-adapt=0:bframes=3:ipratio=2:pbratio=1.6"
+_X264 = {"preset": "superfast", "qp": "22", "profile": "high", "x264-params": _TUNING}
 _BLACK = 20  # the brightest luma of a black frame, whose nominal level is 16
 
 # %% ../../../nbs/lib/stages/oxe/clips.ipynb #e0db3981

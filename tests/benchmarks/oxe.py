@@ -1,0 +1,106 @@
+"""The Robometer export beside the reference method: TFDS decodes whole episodes, and a pool pipes them to ffmpeg."""
+
+import io
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+from itertools import islice
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from benchmarks.measure import WORK, in_fresh_process, peak_megabytes, timed_here
+
+FFMPEG = Path(__file__).parents[2] / ".oracles/v3.0/bin/ffmpeg"
+CAMERAS = {"droid": ["exterior_image_1_left", "exterior_image_2_left", "wrist_image_left"], "toto": ["image"]}
+
+
+def shrunk(frames):
+    chosen = frames[np.linspace(0, len(frames) - 1, min(64, len(frames))).astype(int)]
+    height, width = (int(side * 240 / min(frames.shape[1:3])) for side in frames.shape[1:3])
+    size = width + width % 2, height + height % 2
+    return np.stack([cv2.resize(frame, size, interpolation=cv2.INTER_AREA) for frame in chosen])
+
+
+def reference_clip(frames, path):
+    small = shrunk(frames)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    source = ["-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{small.shape[2]}x{small.shape[1]}", "-r", "10", "-i", "-"]
+    target = ["-an", "-c:v", "libx264", "-profile:v", "high", "-pix_fmt", "yuv420p", "-movflags", "+faststart"]
+    subprocess.run([FFMPEG, "-y", "-v", "error", *source, *target, path], input=small.tobytes(), check=True)
+
+
+def reference(data_dir, name, output):
+    import tensorflow_datasets as tfds
+
+    from robonb.core.extras import tensorflow
+
+    def work():
+        builder, config = tfds.builder_from_directory(next((data_dir / name).iterdir())), tfds.ReadConfig(interleave_cycle_length=1)
+        episodes = enumerate(tfds.as_numpy(builder.as_dataset("train", read_config=config)))
+        with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as pool:
+            while batch := [(at, list(episode["steps"])) for at, episode in islice(episodes, 8)]:
+                clips = [
+                    (np.stack([step["observation"][key] for step in steps]), output / f"oxe_{name}/shard_0000/episode_{at:06d}/clip@{key}.mp4")
+                    for at, steps in batch
+                    for key in CAMERAS[name]
+                ]
+                pool.starmap(reference_clip, clips)
+            pool.close()
+            pool.join()
+
+    tensorflow()
+    return timed_here(work)
+
+
+def ours(data_dir, name, output):
+    from robonb.stages.oxe import export
+
+    model = export.load_text_model("sentence-transformers/all-MiniLM-L6-v2")
+    export.load_text_model = lambda name: model
+    import robonb.formats.rlds.read  # noqa: F401
+
+    print(loaded := peak_megabytes())
+    return *timed_here(lambda: export.export_oxe(data_dir, f"oxe_{name}", output, cache_dir=output / "cache")), loaded
+
+
+def quality(data_dir, name, output):
+    """The mean PSNR of all frames against the resized source, and the megabytes of all clips."""
+    from helpers import decode_all
+
+    import robonb as rb
+
+    scores = []
+    for episode in rb.open_dataset(data_dir / name, cache_dir=WORK / "cache")[::4]:
+        for key in CAMERAS[name]:
+            clip = decode_all(output / f"oxe_{name}/shard_0000/episode_{episode.episode_index:06d}/clip@{key}.mp4")[0]
+            source = np.stack([Image.open(io.BytesIO(data)) for data in episode.camera(key).files()])  # decoded exactly
+            scores += list(map(cv2.PSNR, clip, shrunk(source)))
+    return np.mean(scores), sum(path.stat().st_size for path in output.rglob("*.mp4")) / 1e6
+
+
+def main():
+    from benchmarks.rlds_inputs import droid_data, png_data
+
+    for name, data_dir in {"droid": droid_data(24, shard_length=6), "toto": png_data()}.items():
+        runs = {"reference": [], "ours": []}
+        for side in ["ours", "reference", "ours"] * 2 + ["ours"]:
+            shutil.rmtree(WORK / side, ignore_errors=True)
+            runs[side].append(in_fresh_process("oxe", side, data_dir, name, WORK / side))
+        found = {side: (*np.median(figures, axis=0), *quality(data_dir, name, WORK / side)) for side, figures in runs.items()}
+        for side, (wall, cpu, *memory, psnr, size) in found.items():
+            print(f"{name}, {side}: {wall:.2f} s, {cpu:.2f} CPU s, {np.round(memory)} MB, {psnr:.2f} dB, {size:.2f} MB of clips")
+        ratios = np.divide(found["reference"][:2], found["ours"][:2])
+        print(f"{name}: {ratios[0]:.1f}x ({ratios[1]:.1f}x in CPU time); memory is after loading the model, then the peak", flush=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        side, data_dir, name, output = sys.argv[1:]
+        print(*{"reference": reference, "ours": ours}[side](Path(data_dir), name, Path(output)), peak_megabytes())
+    else:
+        main()
