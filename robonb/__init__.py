@@ -24,6 +24,9 @@ _EXPORTS = {
     "stages.droid.loader": ["DroidLoader"],
     "stages.droid.prepare": ["prepare_droid"],
     "stages.droid.sources": ["DroidActionSpace", "RldsSource"],
+    "stages.frames": ["FrameDataset"],
+    "stages.latents.dataset": ["SegmentDataset", "collate_segments"],
+    "stages.latents.encode": ["encode_latents"],
     "stages.oxe.export": ["export_oxe"],
     "stages.profile": ["profile"],
     "viz.show": ["show"],
@@ -51,6 +54,10 @@ if TYPE_CHECKING:
     from .stages.droid.prepare import prepare_droid as prepare_droid
     from .stages.droid.sources import DroidActionSpace as DroidActionSpace
     from .stages.droid.sources import RldsSource as RldsSource
+    from .stages.frames import FrameDataset as FrameDataset
+    from .stages.latents.dataset import SegmentDataset as SegmentDataset
+    from .stages.latents.dataset import collate_segments as collate_segments
+    from .stages.latents.encode import encode_latents as encode_latents
     from .stages.oxe.export import export_oxe as export_oxe
     from .stages.profile import profile as profile
     from .viz.show import show as show

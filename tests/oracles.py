@@ -1,5 +1,6 @@
 """The real lerobot readers, each in the environment that `make oracles` builds."""
 
+import json
 import os
 import pickle
 import subprocess
@@ -21,10 +22,12 @@ def run_oracle(version, *arguments):
     return done.stdout
 
 
-def lerobot_reads(version, roots, backend="torchcodec", most=10**6):
+def lerobot_reads(version, roots, backend="torchcodec", most=10**6, deltas=None):
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "items.pickle"
-        run_oracle(version, REPO / "tests/oracle/read.py", output, backend, most, *map(os.fspath, roots))
+        run_oracle(
+            version, REPO / "tests/oracle/read.py", output, backend, most, json.dumps(deltas), *map(os.fspath, roots)
+        )
         return pickle.loads(output.read_bytes())
 
 

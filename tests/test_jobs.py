@@ -8,7 +8,14 @@ from jobs import last_line, run_job, shown_as
 
 import robonb as rb
 
-JOBS = {"check": rb.check, "clean": rb.clean, "convert": rb.convert, "droid": rb.prepare_droid, "oxe": rb.export_oxe}
+JOBS = {
+    "check": rb.check,
+    "clean": rb.clean,
+    "convert": rb.convert,
+    "droid": rb.prepare_droid,
+    "oxe": rb.export_oxe,
+    "latents": rb.encode_latents,
+}
 
 
 @pytest.mark.parametrize("name", JOBS)

@@ -76,7 +76,7 @@ def collection(
             reason = change or (_change(stored["selection"], record["selection"]) if "outcome" in stored else "")
             if reason and not overwrite:
                 raise OutputError(f"{folder} holds another output: {reason}. Set overwrite=True to replace it.")
-            if overwrite and (change or not reason):
+            if overwrite and (change or ("outcome" in stored and not reason)):  # a stopped run still goes on
                 held.keep_only(set())
             write_json(folder / RECORD, record)
             yield held

@@ -18,9 +18,9 @@ class MissingExtraError(RobonbError, ImportError):
 
 
 _PACKAGES = {
-    "rlds": ["cv2", "google", "google_crc32c", "simplejpeg", "tensorflow", "tensorflow_datasets"],
-    "torch": ["torch"],
-    "models": ["cv2", "datasets", "huggingface_hub", "sentence_transformers", "yaml"],
+    "rlds": ["google", "google_crc32c", "simplejpeg", "tensorflow", "tensorflow_datasets"],
+    "torch": ["cv2", "torch"],
+    "models": ["datasets", "diffusers", "ftfy", "transformers", "huggingface_hub", "sentence_transformers", "yaml"],
     "cloud": ["fsspec"],
 }
 

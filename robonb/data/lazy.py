@@ -24,6 +24,9 @@ class LazyList(Sequence[Item]):
     def __len__(self) -> int:
         return len(self._positions)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
     def __getitem__(self, position: Any) -> Any:
         if isinstance(position, slice):
             return [self[at] for at in self._positions[position]]

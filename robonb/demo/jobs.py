@@ -20,7 +20,13 @@ def _demo_arguments(job: str, folder: Path) -> dict[str, Any]:
         data_dir = droid_demo(folder / "data").parents[1]
         source = {"data_dir": data_dir} if job == "droid" else {"dataset_path": data_dir, "dataset_name": "oxe_droid"}
         return {**source, "output_dir": folder / "output"}
-    return {"dataset_path": teleop_demo(folder / "teleop")}
+    arguments: dict[str, Any] = {"dataset_path": teleop_demo(folder / "teleop")}
+    if job == "latents":
+        from robonb.demo.wan import tiny_wan
+
+        announce("The demo's model is tiny and has random weights, so its latents mean nothing")
+        arguments |= {"output_path": folder / "output", "model": tiny_wan(folder / "random_wan")}
+    return arguments
 
 
 def or_demo(arguments: Mapping[str, Any], job: str = "") -> dict[str, Any]:

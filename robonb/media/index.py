@@ -88,6 +88,10 @@ class VideoIndex:
     def __len__(self) -> int:
         return len(self.packet_of)
 
+    @functools.cached_property
+    def seekable_ranks(self) -> Array:
+        return self.ranks.take(self.seekable)
+
     @property
     def rate(self) -> float:
         "Average frames per second."

@@ -15,7 +15,6 @@ from ..core.errors import ParameterError
 from ..core.parameters import Count, Names, PathParameter, PathsParameter, Typed, checked
 from ..data.dataset import Dataset
 from ..data.merge import concat
-from ..formats.combine import Combining
 from ..formats.destination import beside
 from ..formats.io import output_format, write_parts
 from ..formats.write_result import WriteResult
@@ -169,6 +168,7 @@ def convert(
     if output_path is None and len(view.origins) == 1 and not in_place:
         output_path = beside(view.origins[0].root, "converted", version)
     pixels = PixelOptions.checked(reencode, codec, (height, width), preset, crf, gop)
-    combining = Combining(state_keys, action_keys if "rlds" in (version, view.format) else None)
+    # Between LeRobot datasets, action_keys with a stride only says which columns the rules are for.
+    keys = state_keys, action_keys if "rlds" in (version, view.format) or stride == 1 else None
     switches = {"in_place": in_place, "overwrite": overwrite, "skip_broken": skip_broken, "dry_run": dry_run}
-    return ConvertResult(write_parts(parts, output_path, version, pixels, combining, num_workers, executor, **switches))
+    return ConvertResult(write_parts(parts, output_path, version, pixels, keys, num_workers, executor, **switches))

@@ -20,7 +20,7 @@ from ..data.dataset import Dataset
 from ..data.episode import Episode, known_rate
 from ..data.idle import THRESHOLD, idle_frames
 from ..data.joints import states_and_actions
-from ..formats.io import open_dataset
+from ..formats.io import as_dataset
 from ..media.glance import camera_fault
 
 _TYPES = {
@@ -81,7 +81,7 @@ def profile(
     num_workers: int | None = None,
 ) -> pd.DataFrame:
     "`dataset.episodes` with idle seconds, NaNs, black or frozen cameras, duplicates and damage; `ok` sums them up."
-    dataset = dataset if isinstance(dataset, Dataset) else open_dataset(dataset)
+    dataset = as_dataset(dataset)
     try:
         idle_columns = find_action_keys(dataset.features, dataset.modality, action_keys)
     except ParameterError:

@@ -19,7 +19,7 @@ from av.video.stream import VideoStream
 from ..core.errors import DamagedError, located
 from ..data.columns import picture_shape
 from ..data.episode import Episode
-from ..media.cameras import FrameSource, Size, VideoClip, pictures_of
+from ..media.cameras import FrameSource, Size, VideoClip
 from ..media.decode import packets_needed
 from ..media.encode import converted, frame_rate, open_mp4, planes_of
 from ..media.glance import keyframes
@@ -106,7 +106,7 @@ def _decoded(tile: Tile, frames: Array, is_colour: bool) -> Iterator[av.VideoFra
         yield from source.native(threads=0)
         return
     depth_scale = tile.source.sample()  # one scale for all frames, or depth would flicker
-    for picture in pictures_of(source, tile.size):
+    for picture in source.pictures(tile.size):
         yield av.VideoFrame.from_ndarray(viewable(picture, depth_scale), "rgb24")
 
 

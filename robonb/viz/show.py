@@ -16,7 +16,7 @@ from ..core.markup import Html
 from ..core.storage import PathLike
 from ..data.dataset import Dataset
 from ..data.episode import Episode
-from ..formats.io import open_dataset
+from ..formats.io import as_dataset
 from .overview import dataset_overview
 from .pictures import Picture
 from .player import episode_player
@@ -68,6 +68,6 @@ def show(
     elif signals is not None or frames is not None:
         raise ParameterError("signals and frames are for one episode, as in show(dataset[0], ...).")
     else:
-        shown = Shown(*dataset_overview(item if isinstance(item, Dataset) else open_dataset(item)))
+        shown = Shown(*dataset_overview(as_dataset(item)))
     shown._ipython_display_()
     return shown

@@ -52,6 +52,8 @@ def peak_megabytes():
 
 def in_fresh_process(module, *arguments):
     """The numbers on the last line that a benchmark's module prints."""
-    done = subprocess.run([sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr[-3000:]
     return list(map(float, done.stdout.splitlines()[-1].split()))

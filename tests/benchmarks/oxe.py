@@ -11,9 +11,8 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import Image
-
 from benchmarks.measure import WORK, in_fresh_process, peak_megabytes, timed_here
+from PIL import Image
 
 FFMPEG = Path(__file__).parents[2] / ".oracles/v3.0/bin/ffmpeg"
 CAMERAS = {"droid": ["exterior_image_1_left", "exterior_image_2_left", "wrist_image_left"], "toto": ["image"]}
@@ -40,12 +39,18 @@ def reference(data_dir, name, output):
     from robonb.core.extras import tensorflow
 
     def work():
-        builder, config = tfds.builder_from_directory(next((data_dir / name).iterdir())), tfds.ReadConfig(interleave_cycle_length=1)
+        builder, config = (
+            tfds.builder_from_directory(next((data_dir / name).iterdir())),
+            tfds.ReadConfig(interleave_cycle_length=1),
+        )
         episodes = enumerate(tfds.as_numpy(builder.as_dataset("train", read_config=config)))
         with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as pool:
             while batch := [(at, list(episode["steps"])) for at, episode in islice(episodes, 8)]:
                 clips = [
-                    (np.stack([step["observation"][key] for step in steps]), output / f"oxe_{name}/shard_0000/episode_{at:06d}/clip@{key}.mp4")
+                    (
+                        np.stack([step["observation"][key] for step in steps]),
+                        output / f"oxe_{name}/shard_0000/episode_{at:06d}/clip@{key}.mp4",
+                    )
                     for at, steps in batch
                     for key in CAMERAS[name]
                 ]
@@ -68,6 +73,11 @@ def ours(data_dir, name, output):
     return *timed_here(lambda: export.export_oxe(data_dir, f"oxe_{name}", output, cache_dir=output / "cache")), loaded
 
 
+def exactly_decoded(camera):
+    """TensorFlow's quick JPEG transform adds noise of its own, so it is no measure of quality."""
+    return np.stack([Image.open(io.BytesIO(data)) for data in camera.files()])
+
+
 def quality(data_dir, name, output):
     """The mean PSNR of all frames against the resized source, and the megabytes of all clips."""
     from helpers import decode_all
@@ -78,8 +88,7 @@ def quality(data_dir, name, output):
     for episode in rb.open_dataset(data_dir / name, cache_dir=WORK / "cache")[::4]:
         for key in CAMERAS[name]:
             clip = decode_all(output / f"oxe_{name}/shard_0000/episode_{episode.episode_index:06d}/clip@{key}.mp4")[0]
-            source = np.stack([Image.open(io.BytesIO(data)) for data in episode.camera(key).files()])  # decoded exactly
-            scores += list(map(cv2.PSNR, clip, shrunk(source)))
+            scores += list(map(cv2.PSNR, clip, shrunk(exactly_decoded(episode.camera(key)))))
     return np.mean(scores), sum(path.stat().st_size for path in output.rglob("*.mp4")) / 1e6
 
 
@@ -91,11 +100,16 @@ def main():
         for side in ["ours", "reference", "ours"] * 2 + ["ours"]:
             shutil.rmtree(WORK / side, ignore_errors=True)
             runs[side].append(in_fresh_process("oxe", side, data_dir, name, WORK / side))
-        found = {side: (*np.median(figures, axis=0), *quality(data_dir, name, WORK / side)) for side, figures in runs.items()}
+        found = {
+            side: (*np.median(figures, axis=0), *quality(data_dir, name, WORK / side)) for side, figures in runs.items()
+        }
         for side, (wall, cpu, *memory, psnr, size) in found.items():
-            print(f"{name}, {side}: {wall:.2f} s, {cpu:.2f} CPU s, {np.round(memory)} MB, {psnr:.2f} dB, {size:.2f} MB of clips")
+            print(f"{name}, {side}: {wall:.2f} s, {cpu:.2f} CPU s, {np.round(memory)} MB, {psnr:.2f} dB, {size:.2f} MB")
         ratios = np.divide(found["reference"][:2], found["ours"][:2])
-        print(f"{name}: {ratios[0]:.1f}x ({ratios[1]:.1f}x in CPU time); memory is after loading the model, then the peak", flush=True)
+        print(
+            f"{name}: {ratios[0]:.1f}x ({ratios[1]:.1f}x in CPU time); memory: with the model, and at the peak",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -8,14 +8,15 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+from benchmarks.measure import WORK, in_fresh_process, peak_megabytes, timed_here
+from benchmarks.oxe import exactly_decoded
+from benchmarks.rlds_inputs import droid_data
 from oracles import run_oracle
 
 import robonb as rb
-from benchmarks.measure import WORK, in_fresh_process, peak_megabytes, timed_here
-from benchmarks.rlds_inputs import droid_data
 from robonb.core.parallel import parallel_map
 from robonb.data.columns import BOOKKEEPING
-from robonb.formats.combine import Combining
+from robonb.data.combine import joined, usual_keys
 from robonb.formats.lerobot import write  # noqa: F401  (imports are not timed)
 from robonb.formats.rlds.as_lerobot import as_lerobot
 from robonb.media.encode import converted, encode, image_options
@@ -26,20 +27,30 @@ DROID_STEPS = 27_630_375
 
 
 def pickled(shaped, path):
-    features = {name: item | {"shape": tuple(item["shape"])} for name, item in shaped.features.items() if name not in BOOKKEEPING}
+    features = {
+        name: item | {"shape": tuple(item["shape"])}
+        for name, item in shaped.features.items()
+        if name not in BOOKKEEPING
+    }
 
     def column(episode, name):
         if name in episode.cameras:
             return list(episode.camera(name).files())
-        return episode[name].tolist() if features[name]["dtype"] == "string" else episode[name].reshape(len(episode), -1)
+        return (
+            episode[name].tolist() if features[name]["dtype"] == "string" else episode[name].reshape(len(episode), -1)
+        )
 
-    path.write_bytes(pickle.dumps((features, [(one.task, {name: column(one, name) for name in features}) for one in shaped])))
+    path.write_bytes(
+        pickle.dumps((features, [(one.task, {name: column(one, name) for name in features}) for one in shaped]))
+    )
 
 
 def quality(shaped, root):
     written, camera = rb.open_dataset(root), shaped.cameras[0]
     pairs = zip(written[::4], shaped[::4], strict=True)
-    scores = [score for new, old in pairs for score in map(cv2.PSNR, new.frames(camera), old.frames(camera))]
+    scores = [
+        score for new, old in pairs for score in map(cv2.PSNR, new.frames(camera), exactly_decoded(old.camera(camera)))
+    ]
     return f"{np.mean(scores):.2f} dB, {sum(path.stat().st_size for path in root.rglob('*.mp4')) / 1e6:.1f} MB"
 
 
@@ -52,26 +63,33 @@ def encoder_alone(shaped, codec):
 
     seconds = 0
     for start in range(0, len(shaped), 2):
-        clips = [list(converted(one.camera(name).native(), target)) for one in shaped[start : start + 2] for name in one.cameras]
+        clips = [
+            list(converted(one.camera(name).native(), target))
+            for one in shaped[start : start + 2]
+            for name in one.cameras
+        ]
         seconds += timed_here(lambda clips=clips: parallel_map(run, list(enumerate(clips))))[1]
     return seconds
 
 
 def main():
     root = droid_data(24, shard_length=6) / "droid"
-    shaped = as_lerobot(rb.open_dataset(root, cache_dir=WORK / "cache"), Combining())
+    stored = rb.open_dataset(root, cache_dir=WORK / "cache")
+    shaped = joined(as_lerobot(stored), *usual_keys(stored))
     pickled(shaped, WORK / "droid.pickle")
     for codec, settings in SETTINGS.items():
         runs = []
         for _ in range(3 if codec == "h264" else 1):
             for name in ("ours", "theirs", "fresh-cache"):
                 shutil.rmtree(WORK / name, ignore_errors=True)
-            theirs = run_oracle("v3.0", Path(__file__).with_name("port_lerobot.py"), WORK / "droid.pickle", WORK / "theirs", *settings)
+            theirs = run_oracle(
+                "v3.0", Path(__file__).with_name("port_lerobot.py"), WORK / "droid.pickle", WORK / "theirs", *settings
+            )
             runs.append([*in_fresh_process("port", root, codec), *map(float, theirs.split()[-2:])])
         wall, cpu, memory, their_wall, their_cpu = np.median(runs, axis=0)
         each = 1000 / shaped.total_frames
-        print(f"{codec}, robonb: {wall:.1f} s, {cpu * each:.2f} CPU ms a step, {quality(shaped, WORK / 'ours')}, peak {memory:.0f} MB")
-        print(f"{codec}, lerobot: {their_wall:.1f} s, {their_cpu * each:.2f} CPU ms a step, {quality(shaped, WORK / 'theirs')}")
+        print(f"{codec}, robonb: {wall:.1f} s, {cpu * each:.2f} ms, {quality(shaped, WORK / 'ours')}, {memory:.0f} MB")
+        print(f"{codec}, lerobot: {their_wall:.1f} s, {their_cpu * each:.2f} ms, {quality(shaped, WORK / 'theirs')}")
         print(f"{codec}: {their_wall / wall:.1f}x ({their_cpu / cpu:.1f}x in CPU time)", end="; ")
         print(f"projected for DROID: {cpu * each * DROID_STEPS / 3.6e6:.0f} CPU hours", flush=True)
     print(f"av1: {encoder_alone(shaped, 'av1') / cpu:.0%} of robonb's CPU time is the encoder's")
@@ -80,7 +98,9 @@ def main():
 if __name__ == "__main__":
     if sys.argv[1:]:
         source, codec = sys.argv[1:]
-        options = dict(zip(("preset", "crf"), SETTINGS[codec][1:], strict=True), codec=codec, cache_dir=WORK / "fresh-cache")
+        options = dict(
+            zip(("preset", "crf"), SETTINGS[codec][1:], strict=True), codec=codec, cache_dir=WORK / "fresh-cache"
+        )
         print(*timed_here(lambda: rb.convert(source, WORK / "ours", "v3.0", **options)), peak_megabytes())
     else:
         main()

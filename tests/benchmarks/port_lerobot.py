@@ -23,7 +23,9 @@ dataset = LeRobotDataset.create("local/droid", 15, features, output, **options)
 for task, columns in episodes:
     for values in zip(*columns.values(), strict=True):
         frame = dict(zip(columns, values, strict=True))
-        dataset.add_frame(frame | {name: np.asarray(Image.open(io.BytesIO(frame[name]))) for name in cameras} | {"task": task})
+        dataset.add_frame(
+            frame | {name: np.asarray(Image.open(io.BytesIO(frame[name]))) for name in cameras} | {"task": task}
+        )
     dataset.save_episode()
 dataset.finalize()
 print(time.perf_counter() - start, sum(os.times()[:4]) - sum(before[:4]))

@@ -70,7 +70,12 @@ def png_data(episodes=12, length=400):
         image, text = tfds.features.Image(shape=(480, 640, 3)), tfds.features.Text()
         steps = tfds.features.Dataset({"observation": {"image": image, "natural_language_instruction": text}})
         takes = (
-            {"steps": [{"observation": {"image": data, "natural_language_instruction": "play chess"}} for data in files[30 * at :][:length]]}
+            {
+                "steps": [
+                    {"observation": {"image": data, "natural_language_instruction": "play chess"}}
+                    for data in files[30 * at :][:length]
+                ]
+            }
             for at in range(episodes)
         )
         write_tfds(folder / "toto/0.1.0", "toto", tfds.features.FeaturesDict({"steps": steps}), {"train": takes}, 3)

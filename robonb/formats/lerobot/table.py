@@ -128,5 +128,5 @@ class ImageColumn:
     table: StoredTable
     name: str
 
-    def __call__(self) -> list[bytes]:
-        return list(plain(self.table.read([self.name])[0]).field("bytes").to_pylist())
+    def __call__(self) -> pa.Array:
+        return plain(self.table.read([self.name])[0]).field("bytes")

@@ -5,8 +5,8 @@ __all__ = ['Layout', 'ShapedTable', 'ShapedRecording', 'as_lerobot']
 
 # %% ../../../nbs/lib/formats/rlds/as_lerobot.ipynb #5c251697
 import base64
+import functools
 import json
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,20 +16,14 @@ import numpy as np
 import pyarrow as pa
 
 from ...core.errors import Note
-from ...data.columns import BOOKKEEPING, Feature, Features, from_numpy, is_numeric
+from ...data.columns import BOOKKEEPING, Feature, Features, is_numeric
 from ...data.dataset import Dataset
 from ...data.episode import Episode, known_rate
-from ...data.steps import Keep, Thin
-from ..combine import Combining, Sources, joined_feature, joined_values, suggestions
 from ..lerobot.table import conform
 from .images import RecordImages
 from .read import RldsRecording
 from .table import RecordTable
 
-_DROID = {
-    "state_keys": ["observation.joint_position", "observation.gripper_position"],
-    "action_keys": ["action_dict.joint_position", "action_dict.gripper_position"],
-}
 _RESERVED = ("episode_index", "tasks", "length", "split")
 
 # %% ../../../nbs/lib/formats/rlds/as_lerobot.ipynb #78703c53
@@ -44,40 +38,23 @@ def _needs_json(feature: Feature) -> bool:
 
 @dataclass(frozen=True)
 class Layout:
-    "The new features, and what each is made of."
+    "The new features, and the stored ones."
 
     stored: Features
-    sources: Sources
     cameras: Mapping[str, str]  # stored names by new ones
 
-    @property
+    @functools.cached_property
     def features(self) -> dict[str, Feature]:
         made = {}
         for name, key in self.cameras.items():
             is_colour = self.stored[key]["shape"][2] == 3
             made[name] = self.stored[key] | {"dtype": "video" if is_colour else "image"}
-        for name, (key, *more) in self.sources.items():
-            if more:
-                made[name] = joined_feature(self.stored, [key, *more])
-            else:
-                made[name] = self.stored[key] | (
-                    {"dtype": "string", "shape": [1]} if _needs_json(self.stored[key]) else {}
-                )
+        for name in (name for name in self.stored if name not in (*self.cameras.values(), *BOOKKEEPING)):
+            made[name] = self.stored[name] | (
+                {"dtype": "string", "shape": [1]} if _needs_json(self.stored[name]) else {}
+            )
         kinds = {name: "float32" if name == "timestamp" else "int64" for name in BOOKKEEPING}
         return made | {name: {"dtype": dtype, "shape": [1], "names": None} for name, dtype in kinds.items()}
-
-    def step(self, step: Keep) -> Keep:
-        "A view's step, with its rules under the new names."
-        if not isinstance(step, Thin):
-            return step
-        rules = {}
-        for name, keys in self.sources.items():
-            if set(keys) & set(step.rules):
-                parts = [
-                    np.broadcast_to(step.rules.get(key, "first"), math.prod(self.stored[key]["shape"])) for key in keys
-                ]
-                rules[name] = tuple(np.concatenate(parts).tolist())
-        return replace(step, rules=rules)
 
 # %% ../../../nbs/lib/formats/rlds/as_lerobot.ipynb #1bcffa80
 @dataclass(frozen=True)
@@ -117,10 +94,8 @@ class ShapedTable:
         if name in self.depth:
             files = pa.array(list(self.depth[name].files(floats_as="TIFF")), pa.binary())
             return pa.StructArray.from_arrays([files, pa.nulls(len(files), pa.string())], ["bytes", "path"])
-        table = self.stored.read(keys := self.layout.sources.get(name, (name,)))
-        if len(keys) > 1:
-            return from_numpy(joined_values(table, keys))
-        if _needs_json(self.layout.stored.get(keys[0], feature)) or "binary" in str(table[0].type):
+        table = self.stored.read([name])
+        if _needs_json(self.layout.stored[name]) or "binary" in str(table[0].type):
             return pa.array([json.dumps(cell, default=_plain_text) for cell in table[0].to_pylist()], pa.string())
         return conform(table[0], name, feature["dtype"], tuple(feature["shape"]))
 
@@ -152,23 +127,17 @@ def _camera_names(cameras: Sequence[str]) -> dict[str, str]:
     return {f"observation.images.{name}": camera for name, camera in zip(names, cameras, strict=True)}
 
 
-def as_lerobot(dataset: Dataset, combining: Combining) -> Dataset:
+def as_lerobot(dataset: Dataset) -> Dataset:
     "A view of RLDS episodes that the LeRobot writer can take."
     known_rate(dataset.fps)
-    if all(key in dataset.features for keys in _DROID.values() for key in keys):
-        combining = Combining(*(getattr(combining, option) or keys for option, keys in _DROID.items()))
-    columns = [name for name in dataset.features if name not in (*dataset.cameras, *BOOKKEEPING)]
-    layout = Layout(dataset.features, combining.sources(dataset.features, columns), _camera_names(dataset.cameras))
-    features, notes = layout.features, [*dataset.notes, *suggestions(dataset.features, layout.sources)]
-    notes += [
-        Note("json-column", "Values that lerobot cannot load, such as lists of texts, are stored as JSON", name)
-        for name in columns
-        if _needs_json(dataset.features[name])
-    ]
+    layout = Layout(dataset.features, _camera_names(dataset.cameras))
+    features, text = layout.features, "Values that lerobot cannot load, such as lists of texts, are stored as JSON"
+    as_json = [name for name, feature in dataset.features.items() if name in features and _needs_json(feature)]
+    notes = [*dataset.notes, *(Note("json-column", text, name) for name in as_json if name not in dataset.cameras)]
 
     def shaped(episode: Episode) -> Episode:
         recording = ShapedRecording(cast(RldsRecording, episode.recording), layout)
-        return replace(episode, recording=recording, features=features, steps=tuple(map(layout.step, episode.steps)))
+        return replace(episode, recording=recording, features=features)
 
     info = {"chunks_size": 1000, **dataset.info}
     return replace(dataset, members=list(map(shaped, dataset)), features=features, info=info, notes=notes)

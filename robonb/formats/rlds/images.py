@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 
 import av
 import cv2
@@ -23,8 +23,9 @@ from .index import Record
 from .records import RecordError
 from .schema import Leaf
 from ...media.cameras import SAMPLED_FRAMES, Size
+from ...media.encode import planes_of
 from ...media.pixel_options import MAX_SIDE
-from ...media.ranges import Array, Ranges, compress, expand, spread
+from ...media.ranges import Array, Ranges, expand, pick, spread
 
 Made = TypeVar("Made")
 
@@ -95,13 +96,28 @@ def _decoder(encoding: str) -> Any:
     return decoder
 
 
+# JPEG uses all of 0 to 255 and video does not. FFmpeg's own conversion is slower, and tints the picture by a level.
+_LUMA = np.round(np.arange(256) * 219 / 255 + 16).astype(np.uint8)
+_CHROMA = np.round((np.arange(256) - 128) * 224 / 255 + 128).astype(np.uint8)
+
+
+def _in_video_levels(frame: av.VideoFrame) -> av.VideoFrame:
+    if not frame.format.name.startswith("yuvj"):
+        return frame
+    result = av.VideoFrame(frame.width, frame.height, frame.format.name.replace("yuvj", "yuv"))
+    for source, target, table in zip(planes_of(frame), planes_of(result), (_LUMA, _CHROMA, _CHROMA), strict=True):
+        cv2.LUT(source, table, target)
+    result.color_range = 1
+    return result
+
+
 def _ffmpeg_frame(decoder: Any, data: bytes, leaf: Leaf) -> av.VideoFrame:
     (packet := av.Packet(len(data))).update(data)  # its own buffer has the padding that decoders read into
     packet.is_keyframe = True  # or a PNG is taken for the difference from the one before
     with suppress(av.FFmpegError):
         for frame in decoder.decode(packet):
             if (frame.height, frame.width) == leaf.shape[:2]:
-                return cast(av.VideoFrame, frame)
+                return _in_video_levels(frame)
     return av.VideoFrame.from_ndarray(decode_image(data, leaf), "rgb24")  # which names what is wrong with it
 
 
@@ -131,7 +147,10 @@ class RecordImages:
         return np.asarray(self.record.images[camera, expand(self.frames)])
 
     def take(self, positions: Array) -> Self:
-        return replace(self, frames=compress(expand(self.frames)[positions]))
+        return replace(self, frames=pick(self.frames, positions))
+
+    def ready(self, cache: Path) -> Self:
+        return self
 
     def _each(self, make: Callable[[bytes], Made]) -> Iterator[Made]:
         with self.record.shard.payload(self.record.offset, self.record.stamp) as read:

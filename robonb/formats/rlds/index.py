@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ...core.cache import cached, digest
+from ...core.cache import cached_table, digest
 from ...core.errors import DamagedError
 from ...core.parallel import parallel_map
 from ...core.storage import diagnose, file_stamp, reading
@@ -91,15 +91,7 @@ class Shard:
 
     def cached_table(self, kind: str, stamp: Stamp, make: Callable[[], pa.Table]) -> pa.Table:
         "A memory-mapped table about this state of the shard, made if the cache lacks it."
-
-        def write(path: Path) -> None:
-            table = make()
-            with pa.ipc.new_file(path, table.schema) as writer:
-                writer.write_table(table)
-
-        path = cached(self.cached_in / kind, digest(stamp, self.count, self.schema.digest), write)
-        with reading(path), pa.memory_map(str(path)) as file:  # the map outlives the descriptor
-            return pa.ipc.open_file(file).read_all()
+        return cached_table(self.cached_in / kind, digest(stamp, self.count, self.schema.digest), make)
 
     def require(self, descriptor: int, stamp: Stamp) -> None:
         "Raise unless the open shard is what was indexed."

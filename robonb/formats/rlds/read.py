@@ -83,6 +83,7 @@ class RldsOrigin:
     modality: dict[str, Any] | None = None
 
     def __init__(self, root: Path, cache: Path, split: str | None, fps: float | None, bgr: bool | None) -> None:
+        self._opened_with = root, cache, split, fps, bgr
         self.root, self.name, (self.info, self.schema) = root, dataset_name(root), read_description(root)
         if not self.info.splits:
             raise DamagedError("no-episodes", root / INFO, "it lists no split")
@@ -101,6 +102,9 @@ class RldsOrigin:
         self.label_extras: Mapping[str, Mapping[int, dict[str, Any]]] = {"task": {}}
         self._starts = list(accumulate((len(stretch.numbers) for stretch in self.stretches), initial=0))
         self.recordings = LazyList(self._starts[-1], self._recording)
+
+    def __reduce__(self) -> tuple[Any, ...]:  # another process opens it anew
+        return RldsOrigin, self._opened_with
 
     def _recording(self, position: int) -> "RldsRecording":
         at = bisect.bisect_right(self._starts, position) - 1
@@ -160,6 +164,9 @@ class RldsRecording:
     stretch: Stretch
     number: int  # in the shard
     discarded: bool = False
+
+    def __getstate__(self) -> dict[str, Any]:  # without what was read, which the origin must learn again
+        return {name: value for name, value in vars(self).items() if name not in ("record", "_task_runs")}
 
     @property
     def episode_index(self) -> int:

@@ -22,14 +22,13 @@ from ...core.tasks import Runner, move_in
 from ...data.columns import picture_shape, to_numpy
 from ...data.dataset import Dataset
 from ...data.episode import Episode
-from ..combine import Combining, suggestions
 from ..lerobot.placement import pack
 from ..lerobot.replaced import expendable_when_overwriting
 from ..lerobot.survey import edited_metadata, label_columns, used_labels
 from ..provenance import provenance_line
 from .folders import METADATA, PROVENANCE, dataset_name
 from .images import RecordImages, encoding_of
-from .write_schema import Field, fields_of, schema_notes, tfds_features, written_columns
+from .write_schema import Field, fields_of, schema_notes, tfds_features
 from .write_shard import EpisodePart, ShardTask
 from ..write_result import Skipped, WriteResult
 from ..writer import Writer, require_episodes
@@ -99,12 +98,12 @@ def _describe(root: Path, output: Path, plan: _Plan, shards: Mapping[str, Sequen
 class RldsWriter(Writer):
     "The settings of one write. `write_dataset` is the public way in."
 
-    def write(self, parts: Mapping[str, Dataset], combining: Combining) -> dict[str, WriteResult]:
+    def write(self, parts: Mapping[str, Dataset]) -> dict[str, WriteResult]:
         "Write the datasets as one. RLDS has splits of its own, so the parts of a split are those."
         if self.pixels.codec or self.pixels.reencode or self.pixels.tuning:
             raise ParameterError("RLDS holds images, so codec, reencode, preset, crf and gop do not apply.")
         whole = replace(next(iter(parts.values())), members=[episode for part in parts.values() for episode in part])
-        plan, output = self._plan(whole, combining), self.destination.path
+        plan, output = self._plan(whole), self.destination.path
         if self.dry_run:
             episodes = [episode for _, group, _ in plan.shards for episode in group]
             return {"": WriteResult(output, "rlds", episodes, plan.skipped, plan.notes)}
@@ -116,14 +115,13 @@ class RldsWriter(Writer):
             removed = stage.publish(expendable_when_overwriting(output, stage.new))
         return {"": WriteResult(output, "rlds", episodes, plan.skipped, plan.notes, [], removed)}
 
-    def _plan(self, dataset: Dataset, combining: Combining) -> _Plan:
+    def _plan(self, dataset: Dataset) -> _Plan:
         columns = {"task_index": "task"} if dataset.is_lazy else label_columns(dataset)
         found, skipped = self.look_over(dataset, lambda episode: (episode, _part(episode, columns)))
         self.require_no_linked_source([episode for episode, _ in found])
         cameras = {name: _image_feature(found[0][0], name, self.pixels) for name in dataset.cameras}
         resized = tuple(name for name in cameras if cameras[name].shape != picture_shape(dataset.features[name]))
-        sources = combining.sources(dataset.features, written_columns(dataset))
-        fields = tuple(fields_of(dataset, sources, cameras, [part.metadata for _, part in found]))
+        fields = tuple(fields_of(dataset, cameras, [part.metadata for _, part in found]))
         step_bytes = found[0][1].table.row_bytes() + sum(math.prod(image.shape) / 10 for image in cameras.values())
         most_steps = (
             min(SHARD_BYTES, max(SHARD_BYTES / 16, step_bytes * sum(len(one) for one, _ in found) / 32)) / step_bytes
@@ -135,7 +133,7 @@ class RldsWriter(Writer):
             for group in pack(members, lambda one: [len(one[0])], [most_steps]):
                 episodes, parts = zip(*group, strict=True)
                 shards.append((tfds_name(split), episodes, ShardTask(parts, fields, resized, self.skip_broken)))
-        notes = [*dataset.notes, *schema_notes(dataset, fields), *suggestions(dataset.features, sources)]
+        notes = [*dataset.notes, *schema_notes(dataset, fields)]
         if dataset_name(self.destination.path) == self.destination.path.name:
             notes.append(
                 Note("tfds-folder", "Octo and OpenVLA find it by name only if it is in <data_dir>/<name>/1.0.0")

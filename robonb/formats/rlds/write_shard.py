@@ -18,13 +18,12 @@ from ...core.errors import DamagedError, OutputError, located
 from ...data.columns import to_numpy
 from ...data.source import TableSource
 from ...data.steps import Keep, apply_steps, kept_rows
-from ..combine import joined_values
 from ..provenance import off_grid
 from .images import RecordImages, encode_image
 from .records import MAX_RECORD_BYTES, framed
 from .schema import feature_of
 from .write_schema import Field, nested, tfds_features
-from ...media.cameras import FrameSource, ImageList, pictures_of
+from ...media.cameras import FrameSource, ImageList
 
 # %% ../../../nbs/lib/formats/rlds/write_shard.ipynb #56d8baba
 def image_files(source: FrameSource, feature: Any, is_resized: bool) -> list[bytes]:
@@ -35,7 +34,7 @@ def image_files(source: FrameSource, feature: Any, is_resized: bool) -> list[byt
         files = source.files()
         if all(data.startswith((b"\xff\xd8", b"\x89PNG")) for data in files):
             return files
-    return [encode_image(picture, feature.encoding_format) for picture in pictures_of(source, feature.shape[:2])]
+    return [encode_image(picture, feature.encoding_format) for picture in source.pictures(feature.shape[:2])]
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ def _flag(name: str, table: pa.Table) -> Any:
 
 
 def _step_values(field: Field, feature: Any, table: pa.Table, part: EpisodePart) -> Any:
-    key = field.keys[0]
+    key = field.key
     if field.kind == "flag":
         return _flag(key, table)
     if field.kind == "labels":
@@ -69,7 +68,7 @@ def _step_values(field: Field, feature: Any, table: pa.Table, part: EpisodePart)
         return [json.dumps(cell, default=str) for cell in table[key].to_pylist()]
     if isinstance(feature, tfds.features.Sequence) or None in feature.shape:
         return table[key].to_pylist()
-    values = joined_values(table, field.keys) if field.keys[1:] else to_numpy(table[key])
+    values = to_numpy(table[key])
     values = np.where(values == None, "", values) if values.dtype == object else values  # noqa: E711
     return values.reshape(len(table), *feature.shape)
 
@@ -114,7 +113,7 @@ class ShardTask:
         stored, values, size = part.table.read(), [], 0
         table = apply_steps(stored, part.steps)
         for field in self.fields:
-            key, feature = field.keys[0], feature_of(field.description)
+            key, feature = field.key, feature_of(field.description)
             if field.kind == "images" and field.path[0] == "steps":
                 with located(part.table.episode_index, key):
                     value: Any = image_files(part.cameras[key], feature, key in self.resized)

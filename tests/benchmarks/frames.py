@@ -1,0 +1,85 @@
+"""Segments and random samples of real footage, beside lerobot 0.7.1 and torchcodec, in frames per CPU second."""
+
+import json
+import random
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from benchmarks.measure import in_fresh_process
+from benchmarks.rlds_inputs import footage, generated
+from oracles import run_oracle
+
+import robonb as rb
+from robonb.demo.recorder import Take, record, record_video
+from robonb.media.decode import decode
+
+CAMERA, EPISODES, LENGTH = "observation.images.wrist", 6, 500
+CODECS = {  # and the number of random samples
+    "av1": ({"encoder": "libsvtav1", "options": {"g": "2", "crf": "30", "preset": "12"}}, 1500),
+    "h264": ({"options": {"g": "250", "sc_threshold": "0"}}, 100),
+}
+
+
+def inputs(codec):
+    """The same episodes in v2.1, which has a file for each segment, and in v3.0 for lerobot."""
+
+    def write(folder):
+        frames, actions = footage("so101", 480, 640), np.zeros((LENGTH, 6), np.float32)
+        films = [
+            partial(record_video, pictures=frames[50 * at :][:LENGTH], **CODECS[codec][0]) for at in range(EPISODES)
+        ]
+        takes = [
+            Take("play chess", {"action": actions, "observation.state": actions}, {CAMERA: film}) for film in films
+        ]
+        rb.convert(record(folder / "v2.1", takes, 30), folder / "v3.0", "v3.0")
+
+    folder = generated(f"frames-{codec}", write)
+    segments = [
+        (str(one.episode.camera(CAMERA).path), one.ids) for one in rb.SegmentDataset(folder / "v2.1", CAMERA).segments
+    ]
+    (folder / "segments.json").write_text(json.dumps(segments))
+    return folder
+
+
+def ours(side, folder, count):
+    if side == "segments":
+        dataset, start = rb.SegmentDataset(folder / "v2.1", CAMERA), time.process_time()
+        frames = sum(meta["valid_frame_count"] for meta, _ in dataset)
+    elif side == "decoding":
+        dataset, start = rb.SegmentDataset(folder / "v2.1", CAMERA), time.process_time()
+        frames = sum(1 for one in dataset.segments for _ in decode(one.episode.camera(CAMERA).index, one.ids))
+    else:
+        dataset = rb.FrameDataset(folder / "v3.0", return_uint8=side == "uint8")
+        order, start = random.Random(0).sample(range(len(dataset)), count), time.process_time()
+        frames = len([dataset[at]["index"] for at in order])
+    return frames / (time.process_time() - start)
+
+
+def main():
+    for codec, (_, count) in CODECS.items():
+        folder, script = inputs(codec), Path(__file__).with_name("frames_peers.py")
+        runs = []
+        for _ in range(3):
+            runs.append(
+                {
+                    side: in_fresh_process("frames", side, folder, count)[0]
+                    for side in ("segments", "decoding", "float", "uint8")
+                }
+            )
+            for side in ("reference", "torchcodec", "lerobot float", "lerobot uint8"):
+                root = folder / "v3.0" if side.startswith("lerobot") else folder
+                runs[-1][side] = float(run_oracle("v3.0", script, side, root, count).split()[-1])
+        found = {side: np.median([run[side] for run in runs]) for side in runs[0]}
+        pairs = [("segments", name) for name in ("reference", "torchcodec", "decoding")]
+        for own, other in [*pairs, ("float", "lerobot float"), ("uint8", "lerobot uint8")]:
+            print(
+                f"{codec}: {own} {found[own]:.0f}, {other} {found[other]:.0f}: {found[own] / found[other]:.2f}x",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    print(ours(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))) if sys.argv[1:] else main()

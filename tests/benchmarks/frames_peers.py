@@ -1,0 +1,38 @@
+"""Runs in the oracle: the peers' side of the frame benchmarks. Prints frames per CPU second."""
+
+import json
+import random
+import sys
+import time
+from pathlib import Path
+
+import torch
+from lerobot.datasets.lerobot_dataset import LeRobotDataset
+from lerobot.datasets.video_utils import decode_video_frames
+from torchcodec.decoders import VideoDecoder
+
+
+def reference(path, ids):
+    frames = decode_video_frames(path, [frame / 30 for frame in ids], 1e-4, backend="pyav")
+    return torch.nn.functional.interpolate(frames, (256, 256), mode="bilinear", align_corners=False) * 2 - 1
+
+
+def torchcodec(path, ids):
+    frames = VideoDecoder(path, seek_mode="approximate").get_frames_at(ids).data
+    return torch.nn.functional.interpolate(frames, (256, 256), mode="bilinear", align_corners=False) / 127.5 - 1
+
+
+def main(side, root, count):
+    torch.set_num_threads(1)
+    if side.startswith("lerobot"):
+        dataset = LeRobotDataset("local/x", root=root, video_backend="torchcodec", return_uint8=side.endswith("uint8"))
+        order = random.Random(0).sample(range(len(dataset)), int(count))
+        start = time.process_time()
+        frames = len([dataset[at]["index"] for at in order])
+    else:
+        segments, start = json.loads(Path(root, "segments.json").read_text()), time.process_time()
+        frames = sum(len({"reference": reference, "torchcodec": torchcodec}[side](*segment)) for segment in segments)
+    print(frames / (time.process_time() - start))
+
+
+main(*sys.argv[1:])
