@@ -12,6 +12,7 @@ os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
 # Names load on first use, so that `import robonb` costs nothing.
 _EXPORTS = {
     "core.errors": ["DamagedError", "MergeError", "OutputError", "ParameterError", "RobonbError"],
+    "core.stores": ["RemoteError"],
     "data.dataset": ["Dataset"],
     "data.episode": ["Episode"],
     "data.idle": ["idle_frames"],
@@ -29,6 +30,9 @@ _EXPORTS = {
     "stages.latents.encode": ["encode_latents"],
     "stages.oxe.export": ["export_oxe"],
     "stages.profile": ["profile"],
+    "stages.samples.evaluate": ["eval_samples"],
+    "stages.samples.export": ["export_samples"],
+    "stages.samples.windows": ["ActionWindows"],
     "viz.show": ["show"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
@@ -39,6 +43,7 @@ if TYPE_CHECKING:
     from .core.errors import OutputError as OutputError
     from .core.errors import ParameterError as ParameterError
     from .core.errors import RobonbError as RobonbError
+    from .core.stores import RemoteError as RemoteError
     from .data.dataset import Dataset as Dataset
     from .data.episode import Episode as Episode
     from .data.idle import idle_frames as idle_frames
@@ -60,6 +65,9 @@ if TYPE_CHECKING:
     from .stages.latents.encode import encode_latents as encode_latents
     from .stages.oxe.export import export_oxe as export_oxe
     from .stages.profile import profile as profile
+    from .stages.samples.evaluate import eval_samples as eval_samples
+    from .stages.samples.export import export_samples as export_samples
+    from .stages.samples.windows import ActionWindows as ActionWindows
     from .viz.show import show as show
 
 

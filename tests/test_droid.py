@@ -307,7 +307,7 @@ def test_a_dictionary_is_fetched_from_a_url_once(data_dir):
     source = rb.RldsSource("droid", filter_dict_path=f"{url}/ranges.json")
     try:
         assert len(rb.DroidLoader(data_dir, 4, source)) == 18
-        with pytest.raises(rb.ParameterError, match=r"absent.json: FileNotFoundError"):
+        with pytest.raises(rb.RemoteError, match=r"absent.json: there is no such"):
             rb.DroidLoader(data_dir, 4, rb.RldsSource("droid", filter_dict_path=f"{url}/absent.json?token=secret"))
     finally:
         server.shutdown()

@@ -14,6 +14,7 @@ JOBS = {
     "convert": rb.convert,
     "droid": rb.prepare_droid,
     "oxe": rb.export_oxe,
+    "samples": rb.export_samples,
     "latents": rb.encode_latents,
 }
 

@@ -19,9 +19,9 @@ class MissingExtraError(RobonbError, ImportError):
 
 _PACKAGES = {
     "rlds": ["google", "google_crc32c", "simplejpeg", "tensorflow", "tensorflow_datasets"],
-    "torch": ["cv2", "torch"],
-    "models": ["datasets", "diffusers", "ftfy", "transformers", "huggingface_hub", "sentence_transformers", "yaml"],
-    "cloud": ["fsspec"],
+    "torch": ["cv2", "hydra", "omegaconf", "skimage", "torch"],
+    "models": ["datasets", "diffusers", "ftfy", "transformers", "sentence_transformers"],
+    "cloud": ["aiohttp", "fsspec", "gcsfs", "huggingface_hub", "s3fs"],
 }
 
 

@@ -11,12 +11,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .errors import ParameterError
-from .storage import PathLike, local_path
+from .remote import fetch, input_path
+from .storage import PathLike, is_url, local_path
 
 # %% ../../nbs/lib/core/models.ipynb #0221b02b
 def model_source(model: PathLike) -> str:
     "A model's folder as an absolute path, or else its name on the Hub."
     text = os.fspath(model).strip()
+    if is_url(text):
+        fetch([folder := input_path(text)])
+        return str(folder)
     if (folder := local_path(text)).is_dir():
         return str(folder)
     owner = text.partition("/")[0]

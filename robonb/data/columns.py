@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Feature', 'Features', 'BOOKKEEPING', 'STATE', 'ACTION', 'CAMERA_DTYPES', 'NUMERIC_DTYPES', 'plain', 'numpy_dtype',
            'unnest', 'nest', 'to_numpy', 'from_numpy', 'is_numeric', 'is_map', 'signal_columns', 'dimension_names',
-           'modality_camera', 'picture_shape']
+           'modality_camera', 'colour_cameras', 'picture_shape']
 
 # %% ../../nbs/lib/data/columns.ipynb #a39d6bf2
 import math
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ..media.cameras import DepthScale
 from ..media.ranges import Array
 
 Feature = dict[str, Any]  # dtype, shape and names, as in LeRobot's info.json
@@ -123,6 +124,14 @@ def dimension_names(feature: Feature) -> list[str]:
 def modality_camera(name: str, view: Mapping[str, Any]) -> str:
     "The camera that an entry in the `video` section of modality.json stands for."
     return str(view.get("original_key") or f"observation.images.{name}")
+
+
+def colour_cameras(features: Features) -> list[str]:
+    "The cameras that are not depth or grey."
+    cameras = {name: feature for name, feature in features.items() if feature["dtype"] in CAMERA_DTYPES}
+    return [
+        name for name, feature in cameras.items() if picture_shape(feature)[2:] == (3,) and not DepthScale.of(feature)
+    ]
 
 
 def picture_shape(feature: Feature) -> tuple[int, ...]:

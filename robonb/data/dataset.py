@@ -15,6 +15,8 @@ from numpy.typing import ArrayLike
 
 from ..core.errors import DamagedError, Note, ParameterError, refuse_unknown
 from ..core.parallel import parallel_map
+from ..core.remote import fetch
+from ..core.storage import is_mirrored
 from .actions import ActionRules, combining_rules
 from .columns import CAMERA_DTYPES, Features, modality_camera
 from .episode import Episode, camera_named, positions_in
@@ -56,6 +58,10 @@ class Dataset:
     info: Mapping[str, Any] = field(default_factory=dict)  # robot_type, script_config and whatever else was stored
     modality: Mapping[str, Any] | None = None  # Isaac-GR00T's modality.json
     notes: Sequence[Note] = ()
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:  # as an argument, it is taken as it is
+        return handler.generate_schema(object) | {"type": "is-instance", "cls": cls}
 
     def __len__(self) -> int:
         return len(self.members)
@@ -100,6 +106,16 @@ class Dataset:
         "The same dataset, once every shard of it is indexed. Whatever visits all episodes calls this."
         for origin in (origin for origin in self.origins if origin.is_lazy):
             origin.prepare((one.recording for one in self if one.recording.origin is origin), num_workers, executor)
+        return self
+
+    def fetched(self) -> "Dataset":
+        "The same dataset, once all files of its episodes are here, if they are in a bucket."
+        remote = (
+            [episode for episode in self if is_mirrored(episode.recording.origin.root)]
+            if any(is_mirrored(origin.root) for origin in self.origins)
+            else []
+        )
+        fetch(path for episode in remote for path in episode.recording.files(episode.cameras))
         return self
 
     def first_look(self, problems: list[str]) -> "Dataset":

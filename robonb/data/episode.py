@@ -167,12 +167,14 @@ class Episode:
             source, _ = self.recording.camera(name)
         return source.take(self.rows) if self.steps else source
 
-    def frames(self, camera: str, frames: ArrayLike | slice | None = None, size: Size | None = None) -> Array:
+    def frames(
+        self, camera: str, frames: ArrayLike | slice | None = None, size: Size | None = None, threads: int = 0
+    ) -> Array:
         "RGB frames as uint8 `[n, H, W, 3]`, or depth as `[n, H, W, 1]` in its stored unit. `size` is (H, W)."
         source = self.camera(camera)
         positions = positions_in(len(self), slice(None) if frames is None else frames, "frame")
         with located(self.episode_index, camera_named(self.features, camera)):
-            return source.take(positions).read(size, threads=0 if len(positions) > 16 else 1)
+            return source.take(positions).read(size, threads=threads if len(positions) > 16 else 1)
 
     def keep(self, positions: Array) -> "Episode":
         "The episode with only the frames at these ascending positions."

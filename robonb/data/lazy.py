@@ -5,10 +5,10 @@ __all__ = ['Item', 'GLIMPSE_BYTES', 'LazyList', 'glimpse']
 
 # %% ../../nbs/lib/data/lazy.ipynb #06954bc0
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ..core.remote import file_size
 from .source import Recording
 
 Item = TypeVar("Item")
@@ -40,9 +40,7 @@ def glimpse(recordings: Iterable[Recording]) -> int:
     count = 0
     for recording in recordings:
         if recording.origin.is_lazy and (path := recording.files()[0]) not in sizes:
-            sizes[path] = 0
-            with suppress(OSError):
-                sizes[path] = path.stat().st_size
+            sizes[path] = file_size(path) or 0
             if len(sizes) > 1 and sum(sizes.values()) > GLIMPSE_BYTES:
                 break
         count += 1

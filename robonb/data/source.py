@@ -4,7 +4,7 @@
 __all__ = ['Origin', 'TableSource', 'Recording']
 
 # %% ../../nbs/lib/data/source.ipynb #06954bc0
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, Protocol
@@ -116,4 +116,5 @@ class Recording(Protocol):
     def history(self) -> list[dict[str, Any]]:
         "Where the episode came from, newest step first."
 
-    def files(self) -> list[Path]: ...
+    def files(self, cameras: Collection[str] | None = None) -> list[Path]:
+        "Those that hold its rows and some cameras; by default all."

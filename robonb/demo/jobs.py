@@ -26,6 +26,12 @@ def _demo_arguments(job: str, folder: Path) -> dict[str, Any]:
 
         announce("The demo's model is tiny and has random weights, so its latents mean nothing")
         arguments |= {"output_path": folder / "output", "model": tiny_wan(folder / "random_wan")}
+    if job == "samples":
+        arguments |= {
+            "output_dir": folder / "output",
+            "sample_stride": 120,
+            "dataset_kwargs": {"action_keys": "action.wbc", "max_action_dim": 64, "resolution": 256},
+        }
     return arguments
 
 

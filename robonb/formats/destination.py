@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..core.errors import DamagedError, OutputError, ParameterError
 from ..core.staging import Stage
-from ..core.storage import PathLike, local_path, read_json, read_jsonl
+from ..core.storage import PathLike, is_mirrored, local_path, read_json, read_jsonl
 from .lerobot.layout import INFO, PROVENANCE
 from .rlds import folders
 
@@ -63,9 +63,9 @@ class Destination:
 
 
 def beside(root: Path, suffix: str, format: str) -> Path:
-    "The default output for a dataset: its own folder's name with a suffix, and for RLDS with a version below."
+    "The default output for a dataset: its own folder's name with a suffix. That of a URL is in the working directory."
     home = root.parent if (root / folders.INFO).exists() and folders.dataset_name(root) != root.name else root
-    return Path(f"{home}_{suffix}", "1.0.0" if format == "rlds" else "")
+    return Path(f"{home.name if is_mirrored(home) else home}_{suffix}", "1.0.0" if format == "rlds" else "")
 
 
 def choose_destination(
@@ -76,8 +76,8 @@ def choose_destination(
     if in_place:
         if len(set(sources)) != 1:
             raise ParameterError("in_place takes one input. Give an output_path to merge several.")
-        if not (sources[0] / INFO).exists():
-            raise ParameterError("RLDS is not rewritten in place. Give an output_path.")
+        if is_mirrored(sources[0]) or not (sources[0] / INFO).exists():
+            raise ParameterError("Neither RLDS nor a URL is rewritten in place. Give an output_path.")
         if output not in (None, sources[0]):
             raise ParameterError("Give either output_path or in_place=True, not both.")
         output = sources[0]

@@ -12,9 +12,10 @@ from pathlib import Path
 from ..core.errors import DamagedError, Note, ParameterError, some
 from ..core.extras import naming_extras
 from ..core.parameters import PathParameter, checked
+from ..core.remote import input_path
 from ..core.settings import cache_folder
 from ..core.staging import finish_interrupted_swap
-from ..core.storage import PathLike, local_path
+from ..core.storage import PathLike
 from ..data.combine import joined, suggestions, usual_keys
 from ..data.dataset import Dataset
 from .destination import choose_destination
@@ -42,13 +43,15 @@ def open_dataset(
     fps: float | None = None,
     bgr: bool | None = None,
     cache_dir: PathParameter | None = None,
+    force_download: bool = False,
+    credentials: PathParameter | None = None,
 ) -> Dataset:
-    """The dataset in a folder. Only its metadata is read.
+    """The dataset in a folder or at a URL. Only its metadata is read.
 
-    The other arguments are for RLDS: the split or a slice of it, the control rate and channel order where robonb does
-    not know them, and the folder for the index.
+    `split`, `fps` and `bgr` are for RLDS: the split or a slice of it, and the control rate and channel order where
+    robonb does not know them.
     """
-    root = local_path(path)
+    root = input_path(path, cache_dir, force_download, credentials)
     finish_interrupted_swap(root)
     if not root.is_dir():
         raise ParameterError(f"{root} {'is not a folder' if root.exists() else 'does not exist'}.")

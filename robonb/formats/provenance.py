@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..core.cache import digest
+from ..core.remote import file_size
 from ..data.episode import Episode
 from ..data.source import Origin
 from ..media.ranges import Array, runs
@@ -44,7 +45,7 @@ def provenance_line(
 def content_stamp(origin: Origin) -> str:
     "A digest of a dataset's metadata and of the sizes of its files: the same for a copy, and not after an edit."
     paths = [origin.root / name for name in sorted(origin.own_files()) if not name.startswith("meta/")]
-    return digest(origin.fingerprint, [path.stat().st_size if path.exists() else None for path in paths])
+    return digest(origin.fingerprint, [file_size(path) for path in paths])
 
 
 def history_of(line: dict[str, Any]) -> list[dict[str, Any]]:

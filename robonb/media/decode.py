@@ -118,7 +118,9 @@ def read_frames(
     index: VideoIndex, frames: ArrayLike, size: tuple[int, int] | None = None, raw: bool = False, threads: int = 1
 ) -> Array:
     "Those of `rgb_frames` in one array, and in any order."
-    numbers = np.asarray(frames, np.int64)
+    if len(numbers := np.asarray(frames, np.int64)) == 1:  # a training sample, which is worth sparing a copy
+        [picture] = rgb_frames(index, numbers, size, raw, threads)
+        return np.ascontiguousarray(picture)[None]
     height, width = size or (index.format.height, index.format.width)
     pictures = np.empty((len(numbers), height, width, 1 if raw else 3), np.uint16 if raw else np.uint8)
     order = np.argsort(numbers, kind="stable")

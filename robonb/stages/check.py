@@ -8,9 +8,11 @@ from pathlib import Path
 
 from ..core.errors import OutputError, ParameterError
 from ..core.parameters import Count, PathParameter, checked
+from ..core.remote import fetch, input_path
 from ..core.storage import PathLike, local_path, write_json
 from ..formats.io import rlds_folder
 from ..formats.lerobot.check_all import inspect_lerobot
+from ..formats.lerobot.layout import INFO
 from .check_findings import findings_of, fixing_call, verdicts_of
 from .check_report import CheckResult
 
@@ -31,11 +33,12 @@ def check(
     json_path: PathParameter | None = None,
     num_workers: Count | None = None,
     split: str | None = None,
+    force_download: bool = False,
 ) -> CheckResult:
     "Find what is wrong with a dataset. `deep` also decodes every frame, and `json_path` saves the result."
     if dataset_path is None:
         raise ParameterError("Give dataset_path, the folder to check.")
-    if not (root := local_path(dataset_path)).is_dir():
+    if not (root := input_path(dataset_path, force_download=force_download)).is_dir():
         raise ParameterError(f"There is no folder {root}.")
     report = None if json_path is None else _report_file(json_path, root)
 
@@ -46,6 +49,7 @@ def check(
     elif split is not None:
         raise ParameterError(f"split is for RLDS, and {root} is not an RLDS dataset.")
     else:
+        fetch([root] if (root / INFO).exists() else [])
         found = inspect_lerobot(root, deep, num_workers)
     curable = [defect for defect in found.defects if defect.severity != "info" and defect.kind.remedy]
     outcome = findings_of(found), verdicts_of(found), fixing_call(found, curable) if curable else None

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..core.errors import counted, some
+from ..core.remote import as_given
 from ..formats.check_codes import Defect, Inspection, Severity
 from ..formats.destination import beside
 from ..formats.lerobot import layout
@@ -39,7 +40,7 @@ def fixing_call(found: Inspection, defects: Sequence[Defect] = (), version: str 
     stem, written_as = version.replace(".", "") if version else "fixed", version or found.origin.format
     suffixes = itertools.chain([stem], (f"{stem}{count}" for count in itertools.count(2)))
     free = next(path for suffix in suffixes if not (path := beside(found.root, suffix, written_as)).exists())
-    arguments = [repr(str(found.root)), repr(str(free))]
+    arguments = [repr(as_given(found.root)), repr(str(free))]
     arguments += (
         [f"format={version!r}"] * bool(version) + found.opening + ["fps=..."] * bool(version and not found.origin.fps)
     )

@@ -93,11 +93,12 @@ def clean(
     dry_run: bool = False,
     format: str | float | None = None,
     reencode: bool = False,
+    force_download: bool = False,
     num_workers: Count | None = None,
     executor: Executor | None = None,
 ) -> CleanResult:
     "Remove stale frames and discarded episodes from one or more recordings, and write them as one dataset."
-    inputs = open_inputs(dataset_path, dataset_list, split=split, fps=fps)
+    inputs = open_inputs(dataset_path, dataset_list, split=split, fps=fps, force_download=force_download)
     merged, roots = concat(inputs), [dataset.origins[0].root for dataset in inputs]
     version = output_format(format, merged.format)
     known_rate(merged.fps)
@@ -106,7 +107,7 @@ def clean(
     choose_destination(roots, output_path, in_place, overwrite)  # refuse now, not after reading everything
 
     rule, work, remarks = _StaleRule(pose_column, keep_planner_frames), [], []
-    for dataset in inputs:
+    for dataset in map(Dataset.fetched, inputs):
         if why_not := remove_stale_smpl and rule.why_not(dataset):
             remarks.append(f"Nothing in {dataset.name} was judged stale: {why_not}")
         work += [

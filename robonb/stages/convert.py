@@ -145,11 +145,22 @@ def convert(
     dry_run: bool = False,
     reencode: bool = False,
     cache_dir: PathParameter | None = None,
+    force_download: bool = False,
     num_workers: Count | None = None,
     executor: Executor | None = None,
 ) -> ConvertResult:
     "Write one or more datasets as a sound v2.1, v3.0 or RLDS dataset, with any edits made in the same pass."
-    view = concat(open_inputs(dataset_path, dataset_list, split=split, fps=fps, bgr=bgr, cache_dir=cache_dir))
+    view = concat(
+        open_inputs(
+            dataset_path,
+            dataset_list,
+            split=split,
+            fps=fps,
+            bgr=bgr,
+            cache_dir=cache_dir,
+            force_download=force_download,
+        )
+    )
     version = output_format(format, view.format)
     numbers = EpisodeNumbers(view)
     view = view if relabel is None else _relabelled(view, relabel, numbers)

@@ -34,9 +34,10 @@ def start_tour(
     most_profiled: Count = 1000,
     split: str | None = None,
     fps: float | None = None,
+    force_download: bool = False,
 ) -> Tour:
     "Open the dataset, and check that it has the episode."
-    dataset = open_dataset(dataset_path, split, fps=fps)
+    dataset = open_dataset(dataset_path, split, fps=fps, force_download=force_download)
     return Tour(
         dataset, int(positions_in(len(dataset), episode, "episode")[0]), signals, dataset[:most_profiled].first_look([])
     )

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 
@@ -77,7 +78,7 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
         size: Size | None = None,
         cache_dir: PathLike | None = None,
     ) -> None:
-        self.dataset, self.return_uint8, self.size = as_dataset(dataset).indexed(), return_uint8, size
+        self.dataset, self.return_uint8, self.size = as_dataset(dataset).fetched().indexed(), return_uint8, size
         refuse_unknown(delta_timestamps or {}, self.dataset.features, "feature")
         self._offsets, self._cache = frame_offsets(delta_timestamps or {}, self.dataset.fps), cache_folder(cache_dir)
         self._starts, self._tasks = list(accumulate(map(len, self.dataset), initial=0)), _task_numbers(self.dataset)
@@ -108,8 +109,9 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
     def _tensor(self, pictures: Array) -> torch.Tensor:
         if pictures.shape[3] == 1:  # depth, in its stored unit
             pictures = pictures.astype(np.float32)
-        elif not self.return_uint8:  # in NumPy, since torch would wake its threads for each picture
-            pictures = np.divide(pictures, np.float32(255), dtype=np.float32)
+        elif not self.return_uint8:  # torch would wake its threads for each picture, and NumPy takes twice as long
+            rows = pictures.reshape(-1, pictures.shape[2] * 3)
+            pictures = cv2.addWeighted(rows, 1 / 255, rows, 0, 0, dtype=cv2.CV_32F).reshape(pictures.shape)
         return torch.from_numpy(pictures).permute(0, 3, 1, 2)
 
     def _episode(self, position: int) -> _Loaded:

@@ -3,14 +3,19 @@
 # %% auto #0
 __all__ = ['open_inputs']
 
-# %% ../../nbs/lib/stages/inputs.ipynb #30f567a4
+# %% ../../nbs/lib/stages/inputs.ipynb #f22a77f4
+import glob
 import os
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ..core.errors import ParameterError
-from ..core.storage import PathLike, expand_folders, read_path_list
+from ..core.remote import input_path
+from ..core.storage import PathLike, expand_folders, is_mirrored, is_url, read_path_list
 from ..data.dataset import Dataset
 from ..formats.io import open_dataset, rlds_folder
 
@@ -24,6 +29,22 @@ def _refuse_copies(datasets: Sequence[Dataset]) -> None:
                 raise ParameterError(f"{root} was made from {source}: merging both would repeat its episodes.")
 
 
+def _local(pattern: PathLike, **options: Any) -> PathLike:
+    "A path as it is, or a URL's place in the cache, with its wildcards if it has any."
+    if not is_url(pattern):
+        return pattern
+    fixed, wild = re.split(r"(?=/[^/]*[*\[])|$", os.fspath(pattern).strip(), maxsplit=1)
+    return glob.escape(str(input_path(fixed, **options))) + wild if wild else input_path(fixed, **options)
+
+
+def _opened(folder: Path, options: Mapping[str, Any]) -> Dataset:
+    dataset = open_dataset(folder, **options)
+    if is_mirrored(folder) and not dataset.is_lazy:  # a writer must know the videos as they are, not as declared
+        dataset[:1].fetched()
+        return open_dataset(folder, **options)
+    return dataset
+
+
 def open_inputs(
     dataset_path: PathLike | Sequence[PathLike] | None, dataset_list: PathLike | None = None, **options: Any
 ) -> list[Dataset]:
@@ -31,13 +52,16 @@ def open_inputs(
     given = (
         [] if dataset_path is None else [dataset_path] if isinstance(dataset_path, str | os.PathLike) else dataset_path
     )
-    folders = expand_folders([*given, *(read_path_list(dataset_list) if dataset_list is not None else [])])
+    local = partial(_local, cache_dir=options.get("cache_dir"), force_download=options.pop("force_download", False))
+    folders = expand_folders(
+        map(local, [*given, *(read_path_list(local(dataset_list)) if dataset_list is not None else [])])
+    )
     if not folders:
         raise ParameterError("Give a dataset_path or a dataset_list.")
     for folder, count in Counter(rlds_folder(folder) or folder for folder in folders).most_common(1):
         if count > 1:
             raise ParameterError(f"{folder} is given more than once.")
-    datasets = [open_dataset(folder, **options) for folder in folders]
+    datasets = [_opened(folder, options) for folder in folders]
     if len(datasets) > 1:
         _refuse_copies(datasets)
     return datasets

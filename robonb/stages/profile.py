@@ -91,7 +91,7 @@ def profile(
         idle_columns = [*states, *actions]
     rows = parallel_map(
         lambda episode: _profile_episode(episode, idle_columns, idle_threshold),
-        dataset.indexed(num_workers).members,
+        dataset.fetched().indexed(num_workers).members,
         workers=num_workers,
         label="Profiling",
     )

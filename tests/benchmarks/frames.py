@@ -18,8 +18,8 @@ from robonb.media.decode import decode
 
 CAMERA, EPISODES, LENGTH = "observation.images.wrist", 6, 500
 CODECS = {  # and the number of random samples
-    "av1": ({"encoder": "libsvtav1", "options": {"g": "2", "crf": "30", "preset": "12"}}, 1500),
-    "h264": ({"options": {"g": "250", "sc_threshold": "0"}}, 100),
+    "av1": ({"encoder": "libsvtav1", "options": {"g": "2", "crf": "30", "preset": "12"}}, 600),
+    "h264": ({"options": {"g": "250", "sc_threshold": "0"}}, 40),
 }
 
 
@@ -45,24 +45,28 @@ def inputs(codec):
 
 
 def ours(side, folder, count):
-    if side == "segments":
-        dataset, start = rb.SegmentDataset(folder / "v2.1", CAMERA), time.process_time()
-        frames = sum(meta["valid_frame_count"] for meta, _ in dataset)
-    elif side == "decoding":
-        dataset, start = rb.SegmentDataset(folder / "v2.1", CAMERA), time.process_time()
-        frames = sum(1 for one in dataset.segments for _ in decode(one.episode.camera(CAMERA).index, one.ids))
+    if side in ("segments", "decoding"):
+        dataset = rb.SegmentDataset(folder / "v2.1", CAMERA)
     else:
         dataset = rb.FrameDataset(folder / "v3.0", return_uint8=side == "uint8")
-        order, start = random.Random(0).sample(range(len(dataset)), count), time.process_time()
-        frames = len([dataset[at]["index"] for at in order])
-    return frames / (time.process_time() - start)
+
+    def work(seed):
+        if side == "segments":
+            return sum(meta["valid_frame_count"] for meta, _ in dataset)
+        if side == "decoding":
+            return sum(1 for one in dataset.segments for _ in decode(one.episode.camera(CAMERA).index, one.ids))
+        return len([dataset[at]["index"] for at in random.Random(seed).sample(range(len(dataset)), count)])
+
+    work(0)  # neither side pays for the first touch of its memory
+    start = time.process_time()
+    return work(1) / (time.process_time() - start)
 
 
 def main():
     for codec, (_, count) in CODECS.items():
         folder, script = inputs(codec), Path(__file__).with_name("frames_peers.py")
         runs = []
-        for _ in range(3):
+        for _ in range(5 if codec == "av1" else 3):
             runs.append(
                 {
                     side: in_fresh_process("frames", side, folder, count)[0]

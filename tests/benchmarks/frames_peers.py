@@ -26,13 +26,18 @@ def main(side, root, count):
     torch.set_num_threads(1)
     if side.startswith("lerobot"):
         dataset = LeRobotDataset("local/x", root=root, video_backend="torchcodec", return_uint8=side.endswith("uint8"))
-        order = random.Random(0).sample(range(len(dataset)), int(count))
-        start = time.process_time()
-        frames = len([dataset[at]["index"] for at in order])
     else:
-        segments, start = json.loads(Path(root, "segments.json").read_text()), time.process_time()
-        frames = sum(len({"reference": reference, "torchcodec": torchcodec}[side](*segment)) for segment in segments)
-    print(frames / (time.process_time() - start))
+        segments = json.loads(Path(root, "segments.json").read_text())
+
+    def work(seed):
+        if side.startswith("lerobot"):
+            return len([dataset[at]["index"] for at in random.Random(seed).sample(range(len(dataset)), int(count))])
+        chosen = segments if seed else segments[:2]
+        return sum(len({"reference": reference, "torchcodec": torchcodec}[side](*segment)) for segment in chosen)
+
+    work(0)
+    start = time.process_time()
+    print(work(1) / (time.process_time() - start))
 
 
 main(*sys.argv[1:])

@@ -14,7 +14,8 @@ from pathlib import Path
 import pyarrow as pa
 
 from ...core.errors import Note
-from ...core.storage import reading, walk_files
+from ...core.remote import fetch
+from ...core.storage import is_placeholder, reading, walk_files
 from ...data.source import Origin
 from .layout import INFO, LABEL_TABLES
 from .plan import Plan
@@ -59,7 +60,7 @@ def _reason_to_leave(root: Path, name: str, edited: bool, numbered: bool) -> tup
     if STRAY.match(name):
         return "stray-file", "Files that belong to no listed episode are left out"
     leads_out = path.is_symlink() and not (root / INFO).is_symlink() and not path.resolve().is_relative_to(root)
-    if leads_out or not path.is_file():
+    if not is_placeholder(path) and (leads_out or not path.is_file()):
         return "link", "Links to folders, or out of the dataset, are not followed"
     if edited and _DERIVED.match(name):
         return "stale-file", "Files computed from the old frames are left out; compute them again"
@@ -97,6 +98,11 @@ def find_other_files(plan: Plan) -> OtherFiles:
         own = rewritten_files(plan, origin) | set(found.scores)
         own |= {str(folder) for name in own for folder in Path(name).parents}  # `videos` may be a link
         names = [name for name in walk_files(origin.root) if name not in own]
+        fetch(
+            origin.root / name
+            for name in names
+            if not (_LEFTOVER.match(name) or STRAY.match(name) or (edited and _DERIVED.match(name)))
+        )
         numbered = _one_for_each_episode(names, origin)
         for name in names:
             path, reason = origin.root / name, _reason_to_leave(origin.root, name, edited, name in numbered)

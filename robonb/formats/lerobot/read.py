@@ -6,7 +6,7 @@ __all__ = ['LeRobotOrigin', 'LeRobotRecording', 'open_lerobot']
 # %% ../../../nbs/lib/formats/lerobot/read.ipynb #d52471fe
 import functools
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import DamagedError, Note, RobonbError
-from ...core.storage import file_stamp, read_jsonl, reading
+from ...core.remote import fetch
+from ...core.storage import file_stamp, is_placeholder, read_jsonl, reading
 from ...data.columns import picture_shape, to_numpy
 from ...data.dataset import Dataset
 from ...data.episode import Episode
@@ -52,6 +53,7 @@ class LeRobotOrigin:
     is_lazy = False
 
     def __init__(self, root: Path, with_modality: bool = True) -> None:
+        fetch([root / "meta"], quietly=True)
         self.root, self.name, self._stamp = root, root.name, self._last_written(root)
         self.info = read_info(root)
         self.fps: float = self.info["fps"]
@@ -192,10 +194,12 @@ class LeRobotRecording:
     def history(self) -> list[dict[str, Any]]:
         return history_of(self.origin.provenance.get(self.episode_index, {}))
 
-    def files(self) -> list[Path]:
-        paths = [path for files in (self.origin.data, *self.origin.videos.values()) for path in files.paths(self.entry)]
-        with suppress(DamagedError):
-            paths.append(self.table().path)
+    def files(self, cameras: Collection[str] | None = None) -> list[Path]:
+        videos = [files for camera, files in self.origin.videos.items() if cameras is None or camera in cameras]
+        paths = [path for files in (self.origin.data, *videos) for path in files.paths(self.entry)]
+        if not any(map(is_placeholder, paths)):  # the rows may be elsewhere, but it takes reading to know
+            with suppress(DamagedError):
+                paths.append(self.table().path)
         return paths
 
 # %% ../../../nbs/lib/formats/lerobot/read.ipynb #90ff5cb1

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import DamagedError, Note
+from ...core.storage import is_placeholder
 from ...data.columns import Feature, Features, modality_camera, picture_shape
 from .features import Corrected, correct_columns, correct_video, first_rows
 from .locate import Files
@@ -37,7 +38,7 @@ def stored_columns(declared: Features, data: Files) -> Corrected:
 def stored_camera(declared: Feature, videos: Files) -> tuple[Feature, list[Note]]:
     "A camera's feature as its videos have it."
     found = []
-    for path in _sampled(videos):
+    for path in (path for path in _sampled(videos) if not is_placeholder(path)):  # too large to fetch for a look
         with suppress(DamagedError), open_video(path) as stream:
             found.append(stream_format(stream))
             if (found[-1].height, found[-1].width) == picture_shape(declared)[:2]:

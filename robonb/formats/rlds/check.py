@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from ...core.parallel import parallel_map
+from ...core.remote import fetch
 from ...core.settings import cache_folder
 from ..check_codes import Defect, Inspection, collecting
 from .index import verify_again
@@ -58,6 +59,7 @@ def inspect_rlds(root: Path, split: str | None = None, deep: bool = False, worke
         found.origin = origin = RldsOrigin(root, cache, split or "all", None, None)
     if not found.origin:
         return found
+    fetch(stretch.shard.path for stretch in origin.stretches)
     shards = [list(group) for _, group in groupby(origin.recordings, lambda recording: recording.stretch)]
     results = parallel_map(
         lambda one: _inspect_shard(one, deep), shards, workers=workers, label="Checking", unit="shards"

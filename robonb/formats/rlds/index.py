@@ -21,6 +21,7 @@ import pyarrow as pa
 from ...core.cache import cached_table, digest
 from ...core.errors import DamagedError
 from ...core.parallel import parallel_map
+from ...core.remote import fetch
 from ...core.storage import diagnose, file_stamp, reading
 from . import records
 from .records import Read, RecordError
@@ -209,5 +210,6 @@ def index_shards(
 ) -> None:
     "Make sure that the cache holds an `index` of each shard."
     jobs = [(index, shard) for shard in shards]
+    fetch(shard.path for _, shard in jobs)
     random.Random().shuffle(jobs)
     parallel_map(_build, jobs, workers=workers, executor=executor, label="Indexing", unit="shards")

@@ -218,7 +218,7 @@ class RldsRecording:
     def history(self) -> list[dict[str, Any]]:
         return history_of(self.origin.provenance.get((self.split, self.stretch.first_in_split + self.number), {}))
 
-    def files(self) -> list[Path]:
+    def files(self, cameras: object = None) -> list[Path]:
         return [self.stretch.shard.path]
 
 # %% ../../../nbs/lib/formats/rlds/read.ipynb #17cd60c3

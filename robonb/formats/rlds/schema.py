@@ -16,6 +16,7 @@ import tensorflow_datasets as tfds
 
 from ...core.cache import digest
 from ...core.errors import DamagedError, ParameterError
+from ...core.remote import fetch
 from ...core.storage import read_json, reading
 from ...data.columns import BOOKKEEPING, NUMERIC_DTYPES
 from .folders import FEATURES, INFO
@@ -109,6 +110,7 @@ def _refuse_foreign_classes(node: Any, path: Path) -> None:
 
 def read_description(root: Path) -> tuple[Any, Schema]:
     "TFDS's `DatasetInfo` of a version folder, and its schema."
+    fetch([*root.glob("*.json"), *root.glob("*.txt")], quietly=True)
     read_json(root / INFO)
     with reading(root / FEATURES):
         _refuse_foreign_classes(read_json(root / FEATURES), root / FEATURES)

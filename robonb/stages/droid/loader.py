@@ -10,13 +10,13 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from ...core.cache import digest, local_file
+from ...core.cache import digest
 from ...core.errors import ParameterError
 from ...core.extras import naming_extras
 from ...core.parallel import parallel_stream
 from ...core.parameters import Before, Count, PathParameter, checked
+from ...core.remote import input_path
 from ...core.settings import cache_folder, default_workers
-from ...core.storage import local_path
 from ...media.pixel_options import MAX_SIDE
 from ...media.ranges import Array
 from .batches import Batch, Held, OpenShards, Recycler, Sample, decode_into, signals
@@ -79,8 +79,8 @@ class DroidLoader:
         self._threads = max(num_parallel_calls if num_parallel_calls > 0 else default_workers(), num_parallel_reads)
         self.steps, self._orders, cache = list[DroidSteps](), list[StepOrder](), cache_folder(cache_dir)
         for at, source in enumerate(self.sources):
-            folder, path = source.folder(local_path(data_dir)), source.filter_dict_path
-            ranges = None if path is None else read_filter_dict(local_file(path, cache))
+            folder, path = source.folder(data_dir, cache), source.filter_dict_path
+            ranges = None if path is None else read_filter_dict(input_path(path, cache))
             self.steps.append(DroidSteps(folder, cache))
             kept = KeptSteps(self.steps[at].episodes, ranges, success_only, require_prompt)
             _require_steps(source.name, kept.coverage, world_size)

@@ -5,6 +5,7 @@ __all__ = ['NORM_STATS', 'norm_stats', 'DroidReport', 'prepare_droid']
 
 # %% ../../../nbs/lib/stages/droid/prepare.ipynb #a39d6bf2
 import math
+import re
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
@@ -18,9 +19,10 @@ import numpy as np
 from ...core.console import progress_bar
 from ...core.errors import OutputError, ParameterError, counted
 from ...core.parameters import Count, PathParameter, Typed, checked
+from ...core.remote import input_path
 from ...core.settings import cache_folder
 from ...core.staging import explained
-from ...core.storage import is_url, local_path, write_json, write_jsonl
+from ...core.storage import PathLike, is_url, local_path, write_json, write_jsonl
 from ...data.stats import describe_batches
 from ...formats.rlds.folders import dataset_name, version_folder
 from ...media.ranges import Array
@@ -92,9 +94,11 @@ class DroidReport:
     __repr__ = summary
 
 # %% ../../../nbs/lib/stages/droid/prepare.ipynb #d118ee94
-def _locate(data_dir: Path, datasets: Any) -> tuple[Path, list[RldsSource]]:
+def _locate(data_dir: PathLike, datasets: Any, **options: Any) -> tuple[PathLike, list[RldsSource]]:
     "The TFDS data folder and the datasets in it. People also point at the dataset itself."
-    if datasets is None and (root := version_folder(data_dir)) and dataset_name(root) != root.name:
+    may_be_one = not is_url(data_dir) or re.search(r"droid\w*(/[\d.]+)?/?$", str(data_dir))
+    root = datasets is None and may_be_one and version_folder(input_path(data_dir, **options))
+    if root and dataset_name(root) != root.name:
         return root.parents[1], [RldsSource(dataset_name(root), root.name)]
     return data_dir, sources_of("droid" if datasets is None else datasets)
 
@@ -136,14 +140,21 @@ def prepare_droid(
     seed: int = 0,
     overwrite: bool = False,
     cache_dir: PathParameter | None = None,
+    force_download: bool = False,
     num_workers: Count | None = None,
     executor: Executor | None = None,
 ) -> DroidReport:
     "Index DROID, and write its filter dictionary and openpi's normalisation statistics into `output_dir`."
     if data_dir is None or filter_last_n_in_ranges < 0:
         raise ParameterError("Give data_dir, and a filter_last_n_in_ranges from 0 up.")
-    (folder, sources), space = _locate(local_path(data_dir), datasets), DroidActionSpace.of(action_space)
-    roots, output = [source.folder(folder) for source in sources], local_path(output_dir or "droid_assets")
+    (folder, sources), space = (
+        _locate(data_dir, datasets, cache_dir=cache_dir, force_download=force_download),
+        DroidActionSpace.of(action_space),
+    )
+    roots, output = (
+        [source.folder(folder, cache_dir, force_download) for source in sources],
+        local_path(output_dir or "droid_assets"),
+    )
     if inside := [root for root in roots if output.is_relative_to(root)]:
         raise OutputError(f"The output {output} is inside the input {inside[0]}.")
     dictionaries = {

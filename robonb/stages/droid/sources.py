@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import ParameterError, refuse_unknown
-from ...core.storage import PathLike
+from ...core.remote import below, input_path
+from ...core.storage import PathLike, is_url, local_path
 from ...formats.rlds.folders import named_dataset
 
 # %% ../../../nbs/lib/stages/droid/sources.ipynb #d26b5864
@@ -57,8 +58,11 @@ class RldsSource:
         refuse_unknown(given, names, "key of a dataset")
         return cls(**dict[str, Any](name=None) | dict(given))
 
-    def folder(self, data_dir: Path) -> Path:
-        return named_dataset(data_dir, self.name, self.version)
+    def folder(self, data_dir: PathLike, cache_dir: PathLike | None = None, force_download: bool = False) -> Path:
+        "Of a bucket with many datasets, only this one is listed."
+        if is_url(data_dir):
+            data_dir = input_path(below(data_dir, self.name), cache_dir, force_download).parent
+        return named_dataset(local_path(data_dir), self.name, self.version)
 
 
 def sources_of(datasets: Any) -> list[RldsSource]:

@@ -17,7 +17,7 @@ from ...data.dataset import Dataset
 from ...data.episode import known_rate
 from ...formats.io import as_dataset
 from .files import LatentFile, load_tensors
-from .sampling import Sampling, colour_camera, read_resized, sample_segments
+from .sampling import Sampling, colour_camera, resized_frames, sample_segments
 from .segments import Segments, find_segments
 
 Item = tuple[dict[str, Any], torch.Tensor]
@@ -60,11 +60,12 @@ class SegmentDataset(torch.utils.data.Dataset[Item]):
 
     def __getitem__(self, position: int) -> Item:
         one = self.segments[position]
-        frames = np.empty((len(one.ids), *self.size, 3), np.uint8)
+        video = np.empty((len(one.ids), *self.size, 3), np.float32)
         with located(one.episode.episode_index, self.camera):
-            read_resized(one.episode.camera(self.camera).take(np.array(one.ids)), frames)
-        video = np.multiply(frames, np.float32(2 / 255), dtype=np.float32)
-        video -= 1
+            source = one.episode.camera(self.camera).take(np.array(one.ids))
+            for picture, target in zip(resized_frames(source, self.size), video, strict=True):
+                np.multiply(picture, np.float32(2 / 255), out=target)
+                target -= 1
         meta = {"episode_index": one.episode.episode_index, **asdict(one.segment), "sampled_ids": list(one.ids)}
         meta |= {"valid_frame_count": len(one.ids), "latent_frame_count": self.sampling.latent_frames(one.ids)}
         meta["relative_timestamps"] = [frame / self.sampling.dataset_fps for frame in one.ids]

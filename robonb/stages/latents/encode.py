@@ -17,16 +17,16 @@ from ...core.errors import OutputError, ParameterError, counted
 from ...core.parallel import parallel_map
 from ...core.parameters import Count, Names, PathParameter, Typed, checked
 from ...core.staging import explained
-from ...data.columns import picture_shape
+from ...data.columns import colour_cameras
 from ...data.dataset import Dataset
 from ...data.episode import known_rate
 from ...formats.io import open_dataset
-from ...media.cameras import DepthScale, Size
+from ...media.cameras import Size
 from ...media.ranges import Array
 from .files import EMPTY_EMBEDDING, LatentFile, latent_path, load_tensors
 from .models import Models, VideoEncoder, checked_device
 from .pipeline import write_latents
-from .sampling import Sampled, Sampling, colour_camera, read_resized, sample_segments
+from .sampling import Sampled, Sampling, colour_camera, resized_frames, sample_segments
 from .segments import find_segments
 from .target import require_in_place, store_segments, trainable_copy
 
@@ -79,8 +79,7 @@ class LatentsResult:
             stored = load_tensors(file.path)
             latent = stored["latent"].view(-1, stored["latent_height"], stored["latent_width"], len(encoder.mean))
             decoded = encoder.decode(latent[:latent_frames].permute(3, 0, 1, 2)).numpy()
-            read_resized(file.source.take(np.arange(len(decoded))), original := np.empty_like(decoded, order="C"))
-            found[camera] = original, decoded
+            found[camera] = np.stack([*resized_frames(file.source.take(np.arange(len(decoded))), file.size)]), decoded
         return dict(reversed(found.items()))
 
     def summary(self) -> str:
@@ -100,9 +99,7 @@ class LatentsResult:
 
 # %% ../../../nbs/lib/stages/latents/encode.ipynb #925258eb
 def _camera_sizes(dataset: Dataset, cameras: Sequence[str] | Mapping[str, Size] | None, size: Size) -> dict[str, Size]:
-    if cameras is None:
-        shapes = {name: picture_shape(item) for name, item in dataset.features.items() if not DepthScale.of(item)}
-        cameras = [name for name in dataset.cameras if shapes.get(name, ())[2:] == (3,)]
+    cameras = colour_cameras(dataset.features) if cameras is None else cameras
     sizes = cameras if isinstance(cameras, Mapping) else dict.fromkeys(cameras, size)
     if not sizes:
         raise ParameterError(f"{dataset.name} has no colour camera to encode.")
@@ -148,13 +145,18 @@ def encode_latents(
     dtype: str | None = None,
     batch_memory_gb: float | None = None,
     overwrite: bool = False,
+    force_download: bool = False,
     num_workers: Count | None = None,
     executor: Executor | None = None,
 ) -> LatentsResult:
     "Add LingBot-VA's latent files to a dataset, or to a v2.1 copy of it at `output_path`."
     if dataset_path is None:
         raise ParameterError("Give dataset_path, the dataset to encode.")
-    dataset = dataset_path if isinstance(dataset_path, Dataset) else open_dataset(dataset_path, split, fps=fps)
+    dataset = (
+        dataset_path
+        if isinstance(dataset_path, Dataset)
+        else open_dataset(dataset_path, split, fps=fps, force_download=force_download)
+    )
     dataset = replace(dataset, members=[episode for episode in dataset.indexed(num_workers, executor) if len(episode)])
     sizes, found = _camera_sizes(dataset, cameras, (height, width)), find_segments(dataset, segments)
     if output_path is None:

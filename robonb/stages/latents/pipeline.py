@@ -17,7 +17,7 @@ from ...core.errors import RobonbError, located
 from ...core.parallel import parallel_map, parallel_stream
 from .files import LatentFile, save_tensors
 from .models import Models, VideoEncoder, embed_texts, padded_text
-from .sampling import read_resized
+from .sampling import resized_frames
 
 HOST_BYTES = 2**29  # of the frames of one batch
 
@@ -58,7 +58,8 @@ def _decoded(batch: Sequence[LatentFile], workers: int | None) -> torch.Tensor:
 
     def fill(row: int) -> None:
         with located(batch[row].episode_index, batch[row].camera):
-            read_resized(batch[row].source, frames[row, : len(batch[row].source)])
+            for at, picture in enumerate(resized_frames(batch[row].source, batch[row].size)):
+                frames[row, at] = picture
 
     parallel_map(fill, range(len(batch)), workers=workers)
     return torch.from_numpy(frames)

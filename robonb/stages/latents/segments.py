@@ -13,7 +13,7 @@ from typing import Any
 
 from ...core.errors import ParameterError, some
 from ...core.records_file import Record, read_records, tidy_keys
-from ...core.storage import local_path
+from ...core.remote import input_path
 from ...data.dataset import Dataset
 from ...data.episode import Episode
 
@@ -56,7 +56,7 @@ def _whole_number(values: Mapping[str, Any], name: str, place: str) -> int:
 
 def _typed_segments(dataset: Dataset, given: str | PathLike[str] | Sequence[Mapping[str, Any]]) -> list[list[Segment]]:
     if isinstance(given, str | PathLike):
-        records = read_records(local_path(given))
+        records = read_records(input_path(given))
     else:
         records = [(f"segment {at}", tidy_keys(values)) for at, values in enumerate(given)]
     counts, found = Counter(episode.episode_index for episode in dataset), defaultdict(list)

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['EachEpisode', 'require_in_place', 'store_segments', 'trainable_copy']
 
-# %% ../../../nbs/lib/stages/latents/target.ipynb #06954bc0
+# %% ../../../nbs/lib/stages/latents/target.ipynb #a39d6bf2
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import ParameterError
-from ...core.storage import PathLike, local_path, read_jsonl, write_jsonl
+from ...core.storage import PathLike, is_mirrored, local_path, read_jsonl, write_jsonl
 from ...data.actions import find_action_keys
 from ...data.combine import joined, usual_keys
 from ...data.dataset import Dataset
@@ -34,6 +34,8 @@ def _is_view(dataset: Dataset) -> bool:
 
 
 def _why_not_in_place(dataset: Dataset, segments: EachEpisode) -> str | None:
+    if is_mirrored(dataset.origins[0].root):
+        return "it is in a bucket"
     if dataset.format == "rlds" or _is_view(dataset):
         return "it is RLDS" if dataset.format == "rlds" else "it is a view"
     for episode, own in zip(dataset, segments, strict=True):

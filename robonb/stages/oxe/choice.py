@@ -6,17 +6,20 @@ __all__ = ['open_named', 'known_facts', 'camera_key', 'chosen_cameras', 'has_fai
 # %% ../../../nbs/lib/stages/oxe/choice.ipynb #6f6a28d3
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ...core.errors import ParameterError, refuse_unknown, some
-from ...data.columns import picture_shape
+from ...core.remote import below, input_path
+from ...core.storage import PathLike
+from ...core.stores import MissingError
+from ...data.columns import colour_cameras
 from ...data.dataset import Dataset
 from ...data.episode import Episode, camera_named
 from ...formats.io import is_dataset, open_dataset
-from ...formats.rlds.folders import named_dataset
+from ...formats.rlds.folders import dataset_name, named_dataset
 from ...formats.rlds.known import Known
-from ...media.cameras import DepthScale
 
 # %% ../../../nbs/lib/stages/oxe/choice.ipynb #da90eab1
 def _held_out(names: Sequence[str], name: str) -> str:
@@ -25,15 +28,29 @@ def _held_out(names: Sequence[str], name: str) -> str:
     return others[0]
 
 
-def open_named(path: Path, name: str, split: str | None, version: str | None, **options: Any) -> Dataset:
+def _dataset_folder(path: PathLike, names: Sequence[str], cache_dir: Any, force_download: bool) -> Path:
+    "The folder of one of these names in `path`, or else `path` itself. A bucket of many datasets is not listed whole."
+    for name in dict.fromkeys(names):
+        with suppress(MissingError):
+            if is_dataset(folder := input_path(below(path, name), cache_dir, force_download)):
+                return folder
+    return (
+        folder
+        if is_dataset(folder := input_path(path, cache_dir, force_download))
+        else named_dataset(folder, names[-1])
+    )
+
+
+def open_named(
+    path: PathLike, name: str, split: str | None, version: str | None, force_download: bool = False, **options: Any
+) -> Dataset:
     "The episodes that `name` stands for. `path` holds the dataset's folder, or is that folder."
     full = re.sub("^oxe_", "", name, flags=re.IGNORECASE)
-    base = full if (path / full).is_dir() else re.sub("_eval$", "", full, flags=re.IGNORECASE)
-    folder = (
-        path if is_dataset(path) else next((path / one for one in (base, base.lower()) if is_dataset(path / one)), None)
-    )
-    if folder is None or version:
-        folder = named_dataset(folder.parent, folder.name, version) if folder else named_dataset(path, base)
+    base = re.sub("_eval$", "", full, flags=re.IGNORECASE)
+    folder = _dataset_folder(path, [full, base, base.lower()], options.get("cache_dir"), force_download)
+    base = full if dataset_name(folder) == full else base
+    if version and version != folder.name:
+        folder = named_dataset(folder.parent, folder.name, version)
     dataset = open_dataset(folder, **options)
     info = getattr(dataset.origins[0], "info", None)
     names = list(info.splits) if dataset.is_lazy and info else list(dict.fromkeys(episode.split for episode in dataset))
@@ -56,11 +73,7 @@ def camera_key(camera: str) -> str:
 def chosen_cameras(dataset: Dataset, asked: Sequence[str] | None) -> list[str]:
     "The cameras that were asked for, else Robometer's, else the colour cameras that are not on a wrist."
     features = dataset.features
-    colour = [
-        name
-        for name in dataset.cameras
-        if picture_shape(features[name])[2:] == (3,) and not DepthScale.of(features[name])
-    ]
+    colour = colour_cameras(features)
     if asked:
         refuse_unknown(named := [camera_named(features, name) for name in asked], colour, "colour camera")
         chosen = list(dict.fromkeys(named))

@@ -61,7 +61,7 @@ class Exporter:
         with progress_bar("Clips", min(limit or most, most), "clips") as advance:
             while (wanted := (limit or most) - len(self.rows)) and (waiting or start < len(dataset)):
                 count = min(_EPISODES_PER_ROUND, max(0, math.ceil((wanted - len(waiting)) / len(self.cameras))))
-                for episode in dataset[start : start + count].indexed(self.workers, self.executor):
+                for episode in dataset[start : start + count].fetched().indexed(self.workers, self.executor):
                     waiting += self._clips(episode)
                 start += count
                 self._write([waiting.popleft() for _ in range(min(wanted, len(waiting)))], advance)
@@ -150,6 +150,7 @@ def export_oxe(
     skip_broken: bool = False,
     overwrite: bool = False,
     cache_dir: PathParameter | None = None,
+    force_download: bool = False,
     num_workers: int = -1,
     executor: Executor | None = None,
 ) -> Any:
@@ -166,7 +167,7 @@ def export_oxe(
         raise ParameterError(
             f"fps must be from above 0 to 1000, shortest_edge_size at most {MAX_SIDE}, and num_workers from -1 up."
         )
-    stored = open_named(local_path(dataset_path), name, split, version, bgr=bgr, cache_dir=cache_dir)
+    stored = open_named(dataset_path, name, split, version, force_download, bgr=bgr, cache_dir=cache_dir)
     cap, origin, folder = known_facts(stored).most_episodes, stored.origins[0], local_path(output_dir) / name.lower()
     dataset = stored[:cap] if cap and len(stored) > cap else stored
     settings = ClipSettings(max_frames or -1, fps, shortest_edge_size, center_crop)
