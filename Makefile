@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 # papermill starts its kernel from PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo lab export test test-full lint oracles bench
+.PHONY: install demo lab export test test-full test-install lint oracles bench
 
 install: $(INSTALLED)
 
@@ -38,6 +38,9 @@ test: $(INSTALLED)
 test-full: $(INSTALLED) oracles
 	$(BIN)/pytest -q -n auto -m full
 
+test-install:
+	PYTHON=$(PYTHON) tests/install
+
 oracles:
 	tests/oracle/build .oracles
 
@@ -49,4 +52,4 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED) oracles
 	$(BIN)/python -m compileall -q robonb
-	set -e; for name in clean edit inspecting; do PYTHONPATH=tests $(BIN)/python -m benchmarks.$$name; done
+	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ONLY)

@@ -217,7 +217,7 @@ def test_a_list_file_as_people_save_it(tmp_path, monkeypatch):
         ({"dataset_path": "nothing*"}, "No folder matches"),
         ({"dataset_path": "nothing"}, "does not exist"),
         ({"dataset_path": "."}, "datasets inside it: a, a_cleaned, b"),
-        ({"dataset_path": "s3://bucket/a"}, "URLs are not supported"),
+        ({"dataset_path": "ftp://server/a"}, "ftp:// is not supported"),
         ({"dataset_path": "a", "inplace": True}, "Did you mean 'in_place'"),
         ({"dataset_path": "a", "in_place": "maybe"}, "in_place: "),
         ({"dataset_path": "b", "num_workers": 0}, "num_workers: "),

@@ -242,15 +242,15 @@ def test_image_size_pads_as_openpi_does(tmp_path):
 def test_torch_serves_the_same_stream(data_dir, workers):
     from torch.utils.data import DataLoader
 
-    loader = rb.DroidLoader(data_dir, 5)
+    next(iter(loader := rb.DroidLoader(data_dir, 5)))
     served = DataLoader(
         loader.to_torch(), None, num_workers=workers, multiprocessing_context="spawn" if workers else None
     )
-    for theirs, ours in zip(islice(served, 5), loader.stream(), strict=False):
+    for theirs, ours in zip(islice(served, 5), loader.stream(5), strict=False):
         np.testing.assert_equal({name: np.asarray(values) for name, values in leaves(theirs).items()}, leaves(ours))
     with pytest.raises(rb.ParameterError, match="batches_used"):
         loader.state_dict()
-    assert loader.state_dict(batches_used=5)["position"] == 25
+    assert loader.state_dict(batches_used=5)["position"] == 30
 
 
 def test_tf_data_serves_the_same_stream(data_dir):
@@ -295,7 +295,7 @@ def test_filters_are_optional_and_counted(data_dir):
     loader = rb.DroidLoader(
         data_dir, 4, rb.RldsSource("droid", filter_dict_path=data_dir / "ranges.json"), require_prompt=True
     )
-    assert list(vars(loader.coverage[0]).values()) == [6, 86, 1, 1, 1, 1, 2, 10]
+    assert list(vars(loader.coverage[0]).values()) == [6, 86, 0, 1, 1, 1, 1, 2, 10]
 
 
 def test_a_dictionary_is_fetched_from_a_url_once(data_dir):
@@ -324,8 +324,12 @@ def test_other_schemas_and_damaged_shards_are_named(tmp_path):
     os.truncate(shard, 1000)
     with pytest.raises(rb.DamagedError, match=r"00001.*changed"):
         next(iter(loader))
-    with pytest.raises(rb.DamagedError, match=r"00001.*ends inside a record"):
+    with pytest.raises(rb.DamagedError, match=r"00001 .episode 2.*ends inside a record.*skip_broken"):
         rb.DroidLoader(tmp_path, 4)
+    for damage in (lambda: None, shard.unlink):
+        damage()
+        salvaged = rb.DroidLoader(tmp_path, 6, skip_broken=True)
+        assert salvaged.coverage[0].damaged == 1 and {episode for episode, _ in places(salvaged.one_pass())} == {0, 1}
 
 
 def test_ranks_build_the_index_together(data_dir, tmp_path):

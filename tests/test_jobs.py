@@ -8,23 +8,18 @@ from jobs import last_line, run_job, shown_as
 
 import robonb as rb
 
-JOBS = {
-    "check": rb.check,
-    "clean": rb.clean,
-    "convert": rb.convert,
-    "droid": rb.prepare_droid,
-    "oxe": rb.export_oxe,
-    "samples": rb.export_samples,
-    "latents": rb.encode_latents,
-}
+JOBS = {"check": "check", "clean": "clean", "convert": "convert", "droid": "prepare_droid", "oxe": "export_oxe"}
+JOBS |= {"latents": "encode_latents", "samples": "export_samples"}
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.extras] * (JOBS[name] != name)) for name in JOBS]
+)
 def test_a_jobs_parameters_are_its_functions(name):
     cells = json.loads((REPO / f"nbs/{name}.ipynb").read_text())["cells"]
     [cell] = [cell for cell in cells if "parameters" in cell["metadata"].get("tags", [])]
     offered = {node.target.id: ast.literal_eval(node.value) for node in ast.parse("".join(cell["source"])).body}
-    taken = inspect.signature(JOBS[name]).parameters.values()
+    taken = inspect.signature(getattr(rb, JOBS[name])).parameters.values()
     assert offered == {
         one.name: None if one.default is one.empty else one.default for one in taken if one.name != "executor"
     }

@@ -217,6 +217,27 @@ def test_a_rerun_keeps_only_files_whose_settings_match(tmp_path, encode):
         encode(root)
 
 
+def test_earlier_work_is_neither_lost_nor_mixed_in(tmp_path, encode):
+    root = numbered_dataset(tmp_path / "in", [20], cameras=[CAMERA, WRIST])
+    [file], before = encode(root, cameras="top").files, contents(root)
+    with pytest.raises(rb.OutputError, match=r"another stride\. Encode that camera too"):
+        encode(root, cameras="wrist", target_fps=30, overwrite=True)
+    with pytest.raises(rb.ParameterError, match="Cannot load"):
+        encode(root, cameras="top", text_model=tmp_path, overwrite=True)
+    with pytest.raises(rb.OutputError, match="other models"):
+        encode(root, cameras="top", dtype="bfloat16")
+    assert contents(root) == before and encode(root, cameras="wrist", height=64).written == 1
+    torch.save({"frame_ids": np.arange(5)}, file.path)
+    with pytest.raises(rb.OutputError, match="another tool"):
+        encode(root, cameras="top")
+    shutil.rmtree(root / "latents")
+    for camera in (CAMERA, WRIST):
+        assert (
+            encode(rb.open_dataset(root).select_cameras(camera), tmp_path / "out", overwrite=True).files[0].camera
+            == camera
+        )
+
+
 def test_each_text_is_encoded_once_and_a_batch_that_does_not_fit_is_halved(tmp_path, encode, monkeypatch):
     texts, embed, run = [], pipeline.embed_texts, models.VideoEncoder.encode
     monkeypatch.setattr(pipeline, "embed_texts", lambda *given: texts.extend(given[1]) or embed(*given))

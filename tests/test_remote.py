@@ -199,6 +199,12 @@ def test_credentials_of_each_kind(s3, tmp_path, monkeypatch):
         assert "AKIA" not in str(refusal.value) and refusal.value.__suppress_context__
         assert read_numbers(rb.open_dataset(public, cache_dir=f"cache{at}")[2].frames("top", [0])) == [2000]
 
+    with monkeypatch.context() as signed_in:  # after the public bucket, the private one is still read with a key
+        signed_in.setenv("AWS_ACCESS_KEY_ID", KEY)
+        signed_in.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+        s3fs.S3FileSystem.clear_instance_cache()
+        assert read_numbers(rb.open_dataset(private, cache_dir="cache1")[1].frames("top", [0])) == [1000]
+
     monkeypatch.delenv("AWS_ENDPOINT_URL")
     Path("key.json").write_text("\ufeff" + s3.credentials() + "\r\n")
     Path("wrong.json").write_text(s3.credentials("AKIAWRONGKEY"))
@@ -242,6 +248,13 @@ def test_samples_are_the_same_from_a_bucket_and_match_the_source(s3, tmp_path, n
         assert np.array_equal(stored[:, :480, :640], episode.frames(windows.camera, range(start, start + 17)))
         recorded = np.hstack([episode[key].reshape(len(episode), -1) for key in windows.action_keys])
         assert np.array_equal(np.load(folder / "action_recorded.npy"), recorded[start : start + 16].astype(np.float32))
+
+
+def test_a_config_in_a_bucket_finds_its_experiments(s3, tmp_path):
+    (tmp_path / "run/experiment").mkdir(parents=True)
+    (tmp_path / "run/config.yaml").write_text("dataloader_train: {dataset: {_target_: own_data.Clips}}")
+    (tmp_path / "run/experiment/x.yaml").write_text("# @package _global_\ndataloader_train: {dataset: {root: /x}}")
+    assert rb.eval_samples(f"{s3.put(tmp_path / 'run')}/config.yaml", experiment="x").label == "x"
 
 
 def test_a_job_leaves_no_secret_behind(s3, tmp_path, monkeypatch):

@@ -116,9 +116,9 @@ def test_only_cut_clips_and_a_few_keyframes_are_decoded(tmp_path, monkeypatch):
     root, _ = with_dropouts(tmp_path / "in", [150, 30], [(0, 0), (3, 9)])
     decoded, original = [], decode_module._decode_packets
 
-    def counting(index, wanted, *rest):
+    def counting(decoder, index, wanted, *rest):
         decoded.extend([index.path] * len(wanted))
-        return original(index, wanted, *rest)
+        return original(decoder, index, wanted, *rest)
 
     monkeypatch.setattr(decode_module, "_decode_packets", counting)
     first = rb.clean(root)

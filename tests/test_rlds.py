@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -181,6 +182,21 @@ def test_a_shard_is_indexed_once_when_first_touched_and_again_when_it_changes(tm
     assert rb.open_dataset(root).episodes["length"].tolist() == [5, 3, 7, 8, 6] and scanned[3:] == ["1"]
 
 
+def test_the_episodes_of_a_shard_share_one_memory_map(tmp_path):
+    dataset = rb.open_dataset(
+        random_rlds(tmp_path, features_of({"reward": tensor(np.float32)}), [1] * 200, shard_length=100),
+        cache_dir=tmp_path,
+    )
+    assert dataset.total_frames == 200 and Path("/proc/self/maps").read_text().count(f"{tmp_path}/rlds") == 2
+
+
+def test_an_open_image_size_may_differ_between_episodes(tmp_path):
+    features = F.FeaturesDict({"steps": F.Dataset({"image": F.Image(shape=(None, None, 3))})})
+    episodes = [{"steps": [{"image": np.zeros((side, side, 3), np.uint8)}]} for side in (32, 48)]
+    dataset = rb.open_dataset(root := write_tfds(tmp_path / "1.0.0", "robot", features, {"train": episodes}))
+    assert [episode.frames("image").shape[1] for episode in dataset] == [32, 48] and rb.check(root, deep=True).ok
+
+
 def test_readers_that_start_together_index_each_shard_once(tmp_path, scanned):
     root = numbered_rlds(tmp_path, [2] * 12)
     with ThreadPoolExecutor(6) as pool:
@@ -203,7 +219,7 @@ assert not {{"tensorflow", "torch"}} & set(sys.modules)
 def test_a_missing_extra_is_named(two_splits):
     script = f"import sys; sys.modules['simplejpeg'] = None; import robonb; robonb.open_dataset({str(two_splits)!r})"
     assert (
-        ".[rlds]"
+        "robonb[rlds]"
         in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.splitlines()[-1]
     )
 

@@ -4,7 +4,7 @@ import os
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
-from helpers import CODECS, REAL_DATA, VERSIONS, assert_holds, contents, numbers_of, read_lines, read_meta
+from helpers import CODECS, REAL_DATA, VERSIONS, assert_holds, contents, editing, numbers_of, read_lines, read_meta
 from jobs import last_line, run_job
 from oracles import assert_lerobot_sees, lerobot_reads
 from rlds_data import BRIDGE, SCHEMAS, F, numbered_droid, numbered_rlds, random_rlds, schema_features, tfds_episodes
@@ -13,6 +13,8 @@ from test_rlds import PLAIN, RARE, as_bytes, assert_equals_tfds, features_of, te
 import robonb as rb
 from robonb.demo.droid import write_tfds
 from robonb.demo.numbered import numbered_dataset, read_numbers
+from robonb.demo.recorder import Take
+from robonb.demo.teleop import record_teleop, teleop_columns
 from robonb.formats.lerobot.write_videos import EncodeTask
 from robonb.formats.rlds.write_shard import ShardTask
 
@@ -193,6 +195,36 @@ def test_lerobot_becomes_rlds_with_flags_at_the_new_ends(tmp_path, codec):
     back = rb.convert(result, tmp_path / "back", "v2.1")
     assert_holds(back, numbers, ["lift", "lift", "place", "place"])
     assert read_meta(back.output_path)["fps"] == 30 and len(rb.open_dataset(back)[0].recording.history()) == 2
+
+
+def test_the_way_back_restores_what_rlds_has_no_place_for(tmp_path):
+    source = rb.open_dataset(record_teleop(tmp_path / "in", [Take("wave", teleop_columns(4, 0, []), {})]))
+    back = rb.open_dataset(
+        rb.convert(rb.convert(rb.write_dataset(source, tmp_path / "a", "rlds"), tmp_path / "b"), tmp_path / "c", "v2.1")
+    )
+    assert back.info["robot_type"] == source.info["robot_type"] and back.modality["state"] == source.modality["state"]
+    assert back.features["observation.state"]["names"] == source.features["observation.state"]["names"]
+    rb.convert(
+        rb.convert(numbered_droid(tmp_path, [3]), tmp_path / "lerobot", "v3.0"), tmp_path / "back/droid/1.0.1", "rlds"
+    )
+    batches = [next(iter(rb.DroidLoader(folder, 3, shuffle=False))) for folder in (tmp_path, tmp_path / "back")]
+    np.testing.assert_array_equal(batches[0]["actions"], batches[1]["actions"])
+
+
+def test_rlds_keeps_its_credits_and_merges_and_cleans(tmp_path):
+    steps = F.Dataset({"action": tensor(np.float32, 2)})
+    roots = [random_rlds(tmp_path / key, F.FeaturesDict({"steps": steps, key: F.Text()})) for key in "ab"]
+    (roots[0] / "metadata.json").write_text('{"calibration": [1, 2]}')
+    with editing(roots[0] / "dataset_info.json") as info:
+        info["citation"] = "@misc{robot}"
+    merged = tfds.builder_from_directory(rb.convert(roots, tmp_path / "merged").output_path).info
+    assert (merged.citation, merged.metadata["calibration"], merged.splits["train"].num_examples) == (
+        "@misc{robot}",
+        [1, 2],
+        6,
+    )
+    for version in ("v3.0", "rlds"):
+        assert "Wrote 3 episodes" in rb.clean(roots[0], tmp_path / version, format=version, fps=5).summary()
 
 
 def test_a_validation_split_is_a_split_of_rlds(tmp_path):

@@ -1,5 +1,7 @@
+import functools
 import json
 import random
+import shutil
 import time
 
 import numpy as np
@@ -108,6 +110,8 @@ def test_one_name_is_always_one_sample(config, dataset):
         (node("Sharded", split="train"), None, "train", range(7)),
         (node("Unsplit", root="/a"), node("Unsplit", root="/b"), "val", range(10)),
         (node(root="/a"), node(root="/b", split="val"), "full", range(10)),
+        (node(root="/a", caption="random"), node(root="/a"), "val", range(7, 10)),
+        (node("Unsplit", root=["/a", "/b"]), node("Unsplit", root=["/x/../a"]), "val", None),
         (node("Unsplit", root="/a"), None, "val", None),
         (node("Unsplit", root="/a"), node("Unsplit", root="/a/"), "val", None),
         (
@@ -263,6 +267,12 @@ def test_hydra_experiments(tmp_path):
     )
     with pytest.raises(rb.ParameterError, match=r"experiment/d.*b c"):
         rb.eval_samples(tmp_path / "config.yaml", experiment="d")
+    assert (
+        settings_of(rb.eval_samples(shutil.copy(tmp_path / "config.yaml", tmp_path / "run.yml"), experiment="c"))[
+            "root"
+        ]
+        == "/data/c"
+    )
     (tmp_path / "beside.py").write_text("from own_data import Clips")
     (tmp_path / "register.py").write_text(f"""
 from hydra.core.config_store import ConfigStore
@@ -326,6 +336,28 @@ def test_windows_are_normalised_with_the_training_data(tmp_path, config):
     ]:
         with pytest.raises(rb.ParameterError, match=message):
             rb.eval_samples(**options)
+
+
+def test_windows_that_are_trained_on_are_no_validation_data(tmp_path, config):
+    first, second = (str(numbered_dataset(tmp_path / name, [17] * 10, first=at)) for at, name in enumerate("ab"))
+    windows = functools.partial(node, "robonb.ActionWindows")
+    drawn = windows(root=first, val_fraction=0.2)
+    for train, val, options in [
+        (drawn | {"split": "full"}, None, {}),
+        (drawn | {"seed": 3}, drawn, {}),
+        (drawn, None, {"val_fraction": 0.5}),
+        (windows(root=first), windows(root=second), {"root_override": first}),
+        (windows(root=[first, second]), windows(root=f"{first}/../a", cache_dir="elsewhere"), {}),
+    ]:
+        with pytest.raises(rb.ParameterError, match=r"trains on episode|declares no val"):
+            rb.eval_samples(config(train, val), **options)
+    moved = {"/cluster/a": first, "/cluster/b": second}
+    path = config(windows(root="/cluster/a", val_fraction=0.5), windows(root="/cluster/b"))
+    samples = rb.eval_samples(path, gcs_path_map=moved, model_mode="policy")
+    assert (
+        len(samples) == 10
+        and "5 training episodes of a" in next(iter(samples))[1]["action_processing_record"][0]["source"]
+    )
 
 
 def test_any_video_fits_its_canvas():
@@ -407,10 +439,11 @@ def test_the_job_from_a_terminal(tmp_path):
         code == 0 and "generated demo" in shown and "6 training episodes" in shown and shown_as(outputs, "image/jpeg")
     )
     output = next(tmp_path.glob("robonb-demo-*/output"))
+    shutil.copy(output / "teleop/policy/0/video.mp4", output / "teleop/policy/0/mine.mp4")
     code, shown, outputs = run_job(
         "samples", tmp_path, "-p", "model_mode", "vision", "-p", "output_dir", output, "-p", "generated_dir", output
     )
-    assert code == 0 and "SSIM 1.0000" in shown and shown_as(outputs, "image/jpeg")
+    assert code == 0 and "Scored 1 of" in shown and "SSIM 1.0000" in shown and shown_as(outputs, "image/jpeg")
     code, shown, _ = run_job(
         "samples", tmp_path, "-p", "dataset_path", output, "-p", "output_dir", "x", "-p", "stride", "2"
     )

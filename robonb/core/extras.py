@@ -21,6 +21,7 @@ _PACKAGES = {
     "rlds": ["google", "google_crc32c", "simplejpeg", "tensorflow", "tensorflow_datasets"],
     "torch": ["cv2", "hydra", "omegaconf", "skimage", "torch"],
     "models": ["datasets", "diffusers", "ftfy", "transformers", "sentence_transformers"],
+    "cluster": ["distributed"],
     "cloud": ["aiohttp", "fsspec", "gcsfs", "huggingface_hub", "s3fs"],
 }
 
@@ -33,8 +34,7 @@ def naming_extras() -> Iterator[None]:
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
         for extra in (extra for extra, packages in _PACKAGES.items() if package in packages):
-            command = f"pip install -c constraints.txt -e '.[{extra}]'"
-            raise MissingExtraError(f"This needs {package}. In the robonb clone, run: {command}") from None
+            raise MissingExtraError(f"This needs {package}. Run: pip install 'robonb[{extra}]'") from None
         raise
 
 # %% ../../nbs/lib/core/extras.ipynb #0baac1f2

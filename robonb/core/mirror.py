@@ -50,15 +50,18 @@ class Mirror:
     def files(self) -> Path:
         return self.folder / "files"
 
-    @property
-    def store(self) -> Store:
-        return Store(**read_json(self.folder / "store.json"))
+    def store(self, key: str) -> Store:
+        "How a key's bucket was last reached."
+        return Store(**read_json(self.store_file(key)))
+
+    def store_file(self, key: str) -> Path:
+        return self.folder / "buckets" / f"{key.partition('/')[0]}.json"
 
     def key(self, path: Path) -> str:
         return path.relative_to(self.files).as_posix()
 
     def url(self, path: Path) -> str:
-        return f"{self.store.scheme}://{self.key(path)}"
+        return f"{self.folder.name.partition('-')[0]}://{self.key(path)}"
 
     def listing(self, key: str) -> dict[str, list[Any]] | None:
         "The listing that covers a key: the one that was made nearest to it."
@@ -114,10 +117,10 @@ def mirror_of(store: Store, prefix: str, cache: Path, refresh: bool = False) -> 
             store, listed = _list(store, prefix)
             _place(mirror, prefix, listed)
             shutil.rmtree(mirror.folder / "listings" / prefix, ignore_errors=True)
-            write_json(mirror.folder / "store.json", asdict(store))
+            write_json(mirror.store_file(prefix), asdict(store))
             write_json(mirror.folder / "listings" / prefix / _LISTING, listed)
-        elif store.credentials != mirror.store.credentials:
-            write_json(mirror.folder / "store.json", asdict(store))
+        elif store.credentials and store.credentials != mirror.store(prefix).credentials:
+            write_json(mirror.store_file(prefix), asdict(store))
     return mirror.files / prefix
 
 # %% ../../nbs/lib/core/mirror.ipynb #f0b4e6c6
@@ -145,7 +148,7 @@ def _download(path: Path, advance: Any) -> None:
 
     def blocks() -> Iterator[bytes]:
         with reaching(url):
-            system = mirror.store.connect()
+            system = mirror.store(key).connect()
             if unchanged := _entry(system.info(key)) == entry:
                 yield from _missing_blocks(system, key, entry[0], partial, advance)
         with reaching(url):

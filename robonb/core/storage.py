@@ -5,7 +5,8 @@ __all__ = ['PathLike', 'MIRRORS', 'MAX_TEXT_BYTES', 'is_url', 'local_path', 'exp
            'is_placeholder', 'diagnose', 'reading', 'read_text', 'read_json', 'read_jsonl', 'inside', 'file_stamp',
            'walk_files', 'atomic_file', 'write_jsonl', 'write_json']
 
-# %% ../../nbs/lib/core/storage.ipynb #f22a77f4
+# %% ../../nbs/lib/core/storage.ipynb #8b435337
+import errno
 import glob
 import json
 import os
@@ -16,7 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .errors import DamagedError, ParameterError
+from .errors import DamagedError, ParameterError, RobonbError
 
 PathLike = str | os.PathLike[str]
 MIRRORS = "robonb-mirrors"  # the folder of the cache in which buckets are mirrored
@@ -110,6 +111,8 @@ def reading(path: Path, *library_errors: type[Exception]) -> Iterator[None]:
     try:
         yield
     except failures as error:
+        if type(error) is OSError and error.errno in (errno.ENOMEM, errno.EMFILE, errno.ENFILE):  # no fault of the file
+            raise RobonbError(f"Cannot open {path}: {error}.") from error
         code, cause = diagnose(path, error)
         raise DamagedError(code, path, cause) from error
 

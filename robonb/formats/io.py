@@ -9,6 +9,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from pathlib import Path
 
+from ..core.cluster import on_cluster
 from ..core.errors import DamagedError, Note, ParameterError, some
 from ..core.extras import naming_extras
 from ..core.parameters import PathParameter, checked
@@ -136,6 +137,7 @@ def write_parts(
     return LeRobotWriter(*settings).write(parts)
 
 
+@on_cluster
 def write_dataset(
     dataset: Dataset,
     output_path: PathLike | None = None,
@@ -154,6 +156,7 @@ def write_dataset(
     action_keys: Sequence[str] | None = None,
     dry_run: bool = False,
     num_workers: int | None = None,
+    cluster: str | None = None,
     executor: Executor | None = None,
 ) -> WriteResult:
     "Write a dataset or a view, by default in its source's format. The output appears whole or not at all."

@@ -3,7 +3,8 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/lib/stages/check.ipynb #db507ab9
+# %% ../../nbs/lib/stages/check.ipynb #f24972e9
+from concurrent.futures import Executor
 from pathlib import Path
 
 from ..core.errors import OutputError, ParameterError
@@ -34,6 +35,7 @@ def check(
     num_workers: Count | None = None,
     split: str | None = None,
     force_download: bool = False,
+    executor: Executor | None = None,
 ) -> CheckResult:
     "Find what is wrong with a dataset. `deep` also decodes every frame, and `json_path` saves the result."
     if dataset_path is None:
@@ -45,12 +47,12 @@ def check(
     if version := rlds_folder(root):
         from robonb.formats.rlds.check import inspect_rlds  # it needs the rlds extra
 
-        found = inspect_rlds(version, split, deep, num_workers)
+        found = inspect_rlds(version, split, deep, num_workers, executor)
     elif split is not None:
         raise ParameterError(f"split is for RLDS, and {root} is not an RLDS dataset.")
     else:
         fetch([root] if (root / INFO).exists() else [])
-        found = inspect_lerobot(root, deep, num_workers)
+        found = inspect_lerobot(root, deep, num_workers, executor)
     curable = [defect for defect in found.defects if defect.severity != "info" and defect.kind.remedy]
     outcome = findings_of(found), verdicts_of(found), fixing_call(found, curable) if curable else None
     stored_as, episodes = (found.origin.format, len(found.origin.recordings)) if found.origin else (None, 0)

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from ..core.cluster import on_cluster
 from ..core.errors import DamagedError, RobonbError, some
 from ..core.parallel import parallel_map
 from ..core.parameters import Before, Count, Names, PathParameter, PathsParameter, checked
@@ -71,6 +72,7 @@ def _idle_choice(value: object) -> object:
 
 
 @checked
+@on_cluster
 def clean(
     dataset_path: PathsParameter | None = None,
     output_path: PathParameter | None = None,
@@ -95,6 +97,7 @@ def clean(
     reencode: bool = False,
     force_download: bool = False,
     num_workers: Count | None = None,
+    cluster: str | None = None,
     executor: Executor | None = None,
 ) -> CleanResult:
     "Remove stale frames and discarded episodes from one or more recordings, and write them as one dataset."
@@ -133,5 +136,7 @@ def clean(
         "dry_run": dry_run,
         "reencode": reencode,
     }
-    written = write_dataset(view, output_path, version, **switches, num_workers=num_workers, executor=executor)
+    written = write_dataset(
+        view, output_path, version, **switches, num_workers=num_workers, executor=executor, cluster="local"
+    )
     return CleanResult(judged, written, remarks)

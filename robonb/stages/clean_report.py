@@ -71,10 +71,10 @@ class CleanResult:
     @functools.cached_property
     def outputs(self) -> dict[Judged, list[int]]:
         "The new episode numbers of each stored episode: none if it is gone."
-        owner = {one.source.recording: one for one in self.judged}
+        owner = {(one.source.recording.origin, one.source.episode_index): one for one in self.judged}
         numbers: dict[Judged, list[int]] = {one: [] for one in self.judged}
         for number, episode in enumerate(self.written.episodes):
-            numbers[owner[episode.recording]].append(number)
+            numbers[owner[episode.recording.origin, episode.episode_index]].append(number)
         return numbers
 
     def outcome(self, one: Judged) -> str:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from ..core.cluster import on_cluster
 from ..core.errors import ParameterError
 from ..core.parameters import Count, Names, PathParameter, PathsParameter, Typed, checked
 from ..data.dataset import Dataset
@@ -114,6 +115,7 @@ class ConvertResult:
 
 # %% ../../nbs/lib/stages/convert.ipynb #bb9731a7
 @checked
+@on_cluster
 def convert(
     dataset_path: PathsParameter | None = None,
     output_path: PathParameter | None = None,
@@ -147,6 +149,7 @@ def convert(
     cache_dir: PathParameter | None = None,
     force_download: bool = False,
     num_workers: Count | None = None,
+    cluster: str | None = None,
     executor: Executor | None = None,
 ) -> ConvertResult:
     "Write one or more datasets as a sound v2.1, v3.0 or RLDS dataset, with any edits made in the same pass."

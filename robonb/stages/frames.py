@@ -16,13 +16,13 @@ import numpy as np
 import torch
 
 from ..core.errors import ParameterError, located, refuse_unknown
+from ..core.parameters import ImageSize, PathParameter, checked
 from ..core.settings import cache_folder
-from ..core.storage import PathLike
 from ..data.columns import to_numpy
 from ..data.dataset import Dataset
 from ..data.episode import Episode, known_rate
 from ..formats.io import as_dataset
-from ..media.cameras import FrameSource, Size
+from ..media.cameras import FrameSource
 from ..media.ranges import Array
 
 KEPT_BYTES = 512 * 2**20  # of rows and video indexes, in each worker
@@ -69,14 +69,15 @@ def _task_numbers(dataset: Dataset) -> dict[str, int]:
 class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
     "An item per frame. Pictures are `[3, H, W]`: float32 from 0 to 1, or with `return_uint8` as stored."
 
+    @checked
     def __init__(
         self,
-        dataset: Dataset | PathLike,
-        delta_timestamps: Mapping[str, Sequence[float]] | None = None,
+        dataset: Dataset | PathParameter,
+        delta_timestamps: Mapping[str, Any] | None = None,
         *,
         return_uint8: bool = False,
-        size: Size | None = None,
-        cache_dir: PathLike | None = None,
+        size: ImageSize = None,
+        cache_dir: PathParameter | None = None,
     ) -> None:
         self.dataset, self.return_uint8, self.size = as_dataset(dataset).fetched().indexed(), return_uint8, size
         refuse_unknown(delta_timestamps or {}, self.dataset.features, "feature")

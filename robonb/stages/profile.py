@@ -6,13 +6,15 @@ __all__ = ['profile']
 # %% ../../nbs/lib/stages/profile.ipynb #19d06977
 import hashlib
 from collections.abc import Sequence
+from concurrent.futures import Executor
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..core.errors import DamagedError, ParameterError, located
-from ..core.parallel import parallel_map
+from ..core.parallel import map_in_parts
 from ..core.storage import PathLike
 from ..data.actions import find_action_keys
 from ..data.columns import signal_columns, to_numpy
@@ -79,6 +81,7 @@ def profile(
     action_keys: str | Sequence[str] | None = None,
     idle_threshold: float = THRESHOLD,
     num_workers: int | None = None,
+    executor: Executor | None = None,
 ) -> pd.DataFrame:
     "`dataset.episodes` with idle seconds, NaNs, black or frozen cameras, duplicates and damage; `ok` sums them up."
     dataset = as_dataset(dataset)
@@ -89,11 +92,9 @@ def profile(
             raise
         states, actions = states_and_actions(dataset.features, dataset.modality)
         idle_columns = [*states, *actions]
-    rows = parallel_map(
-        lambda episode: _profile_episode(episode, idle_columns, idle_threshold),
-        dataset.fetched().indexed(num_workers).members,
-        workers=num_workers,
-        label="Profiling",
+    look = partial(_profile_episode, idle_columns=idle_columns, threshold=idle_threshold)
+    rows = map_in_parts(
+        look, dataset.fetched().indexed(num_workers, executor).members, num_workers, executor, "Profiling"
     )
     first_with: dict[bytes, int] = {}
     for position, row in enumerate(rows):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import av
 import numpy as np
-from benchmarks.measure import WORK, measure
+from benchmarks.measure import WORK, measure, row
 from helpers import REAL_DATA, REPO, read_lines, video_path
 
 from robonb.demo.recorder import Take, record_video
@@ -61,12 +61,12 @@ def recording(shape):
 def worst_psnr(source, output, provenance):
     worst = np.inf
     for line in provenance:
-        kept = {row for start, end in line["frames"] for row in range(start, end)}
+        kept = {at for start, end in line["frames"] for at in range(start, end)}
         paths = [video_path(root, line["episode_index"], CAMERA) for root in (source, output)]
         if paths[0].read_bytes() == paths[1].read_bytes():
             continue
         with av.open(str(paths[0])) as old, av.open(str(paths[1])) as new:
-            wanted = (frame for row, frame in enumerate(old.decode(video=0)) if row in kept)
+            wanted = (frame for at, frame in enumerate(old.decode(video=0)) if at in kept)
             for before, after in zip(wanted, new.decode(video=0), strict=True):
                 error = np.square(before.to_ndarray().astype(np.float32) - after.to_ndarray()).mean()
                 worst = min(worst, 10 * np.log10(255**2 / max(error, 1e-9)))
@@ -87,12 +87,11 @@ def compare(shape):
     cost = replace(sorted(costs, key=lambda one: one.wall)[1], megabytes=max(one.megabytes for one in costs))
     shutil.rmtree(theirs, ignore_errors=True)
     baseline = measure(sys.executable, Path(__file__).with_name("clean_baseline.py"), source, theirs)
-    print(f"{shape.__name__}: robonb {cost}, baseline {baseline}: {baseline.wall / cost.wall:.1f}x", flush=True)
-    provenance = read_lines(ours / "meta/provenance.jsonl")
-    for root in (ours, theirs):
-        print(
-            f"  {root.name}: worst frame {worst_psnr(source, root, provenance):.1f} dB, {video_megabytes(root):.0f} MB"
-        )
+    provenance, sides = read_lines(ours / "meta/provenance.jsonl"), []
+    for root, spent in ((ours, cost), (theirs, baseline)):
+        video = f"{worst_psnr(source, root, provenance):.1f} dB in {video_megabytes(root):.0f} MB"
+        sides.append(f"{spent.wall:.1f} s, {spent.megabytes:.0f} MB, {video}")
+    row(f"Clean, {shape.__name__.replace('_', ' ')}", *sides, baseline.wall / cost.wall)
 
 
 if __name__ == "__main__":

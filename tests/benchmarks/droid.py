@@ -54,9 +54,9 @@ def ours(data_dir, **options):
 
 SIDES = {
     "reference": lambda folder: tf_data(folder, decode_last=False),
-    "tuned": lambda folder: tf_data(folder, decode_last=True),
     "bare": bare,
     "robonb": ours,
+    "tuned": lambda folder: tf_data(folder, decode_last=True),
     "robonb, window": lambda folder: ours(folder, shuffle_buffer_size=BUFFER),
     "tuned, 224": lambda folder: tf_data(folder, decode_last=True, size=224),
     "robonb, 224": lambda folder: ours(folder, image_size=224),
@@ -123,28 +123,38 @@ def full_size(small, data_dir):
 
 
 def main():
-    from benchmarks.measure import WORK
+    from benchmarks.measure import WORK, row
     from benchmarks.rlds_inputs import droid_data
 
     data_dir = droid_data()
     shutil.rmtree(data_dir / "cache", ignore_errors=True)
     gigabytes = sum(path.stat().st_size for path in data_dir.rglob("*tfrecord*")) / 1e9
-    print(f"first batch, indexing {gigabytes:.1f} GB: {measured('robonb', data_dir, 0, 1)['first']:.1f} s")
+    row(f"DROID, indexing {gigabytes:.1f} GB and a first batch", f"{measured('robonb', data_dir, 0, 1)['first']:.1f} s")
     runs = [{name: measured(name, data_dir) for name in SIDES} for _ in range(ROUNDS)]
     found = {name: {key: statistics.median(run[name][key] for run in runs) for key in runs[0][name]} for name in SIDES}
-    for name, one in found.items():
-        print(f"{name}: {one['rate']:.0f} samples/s, first batch {one['first']:.1f} s, {one['private']:.0f} MB private")
-    for own, other in [("robonb", name) for name in ("reference", "tuned", "bare")] + [("robonb, 224", "tuned, 224")]:
-        print(f"{own} / {other}: {found[own]['rate'] / found[other]['rate']:.2f}")
-    for name in ("robonb", "robonb, window"):
-        forget(data_dir)
-        print(f"{name}, cold: {measured(name, data_dir, 0, 20)['rate']:.0f} samples/s")
+    shown = {
+        name: f"{one['rate']:,.0f}/s, {one['private']:,.0f} MB, first in {one['first']:.1f} s"
+        for name, one in found.items()
+    }
+    for own, other, case in [
+        ("robonb", "reference", "beside openpi's order"),
+        ("robonb", "tuned", "beside tuned tf.data"),
+        ("robonb", "bare", "beside bare decoding"),
+        ("robonb, 224", "tuned, 224", "at 224x224, beside tuned tf.data"),
+        ("robonb, window", "tuned", "with a window, beside tuned tf.data"),
+    ]:
+        row(f"DROID samples {case}", shown[own], shown[other], found[own]["rate"] / found[other]["rate"])
+    forget(data_dir)
+    row("DROID samples with a cold page cache", f"{measured('robonb', data_dir, 0, 20)['rate']:,.0f}/s")
     shutil.rmtree(WORK / "droid-full", ignore_errors=True)
     full_size(data_dir, WORK / "droid-full")
     one = measured("robonb", WORK / "droid-full")
     shutil.rmtree(WORK / "droid-full")
-    memories = f"peak {one['started']:.0f} MB until then, {one['private']:.0f} MB private later"
-    print(f"DROID's size: first batch {one['first']:.1f} s, {memories}, {one['rate']:.0f} samples/s")
+    memory = max(one["started"], one["private"])
+    row(
+        "DROID samples from an index of full size",
+        f"{one['rate']:,.0f}/s, {memory:.0f} MB, first in {one['first']:.1f} s",
+    )
 
 
 if __name__ == "__main__":

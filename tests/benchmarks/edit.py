@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from benchmarks.measure import WORK
+from benchmarks.measure import WORK, row
 from helpers import REAL_DATA
 from oracles import converted_by_lerobot, run_oracle
 
@@ -49,8 +49,9 @@ if __name__ == "__main__":
     for job in sys.argv[1:] or ["merge", "delete", "split", "v2.1 to v3.0", "trim"]:
         runs = [[timed(side, job) for side in ("robonb", "lerobot")] for _ in range(1 if job == "trim" else 5)]
         (wall, cpu), (their_wall, their_cpu) = np.median(runs, axis=0)
-        print(
-            f"{job}: robonb {wall:.2f} s ({cpu:.2f} CPU s), lerobot {their_wall:.2f} s ({their_cpu:.2f} CPU s): "
-            f"{their_wall / wall:.1f}x ({their_cpu / cpu:.1f}x in CPU time)",
-            flush=True,
+        row(
+            f"Edit: {job}",
+            f"{wall:.2f} s",
+            f"{their_wall:.2f} s; {their_cpu / cpu:.1f}x in CPU time",
+            their_wall / wall,
         )

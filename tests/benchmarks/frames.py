@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from benchmarks.measure import in_fresh_process
+from benchmarks.measure import in_fresh_process, row
 from benchmarks.rlds_inputs import footage, generated
 from oracles import run_oracle
 
@@ -66,7 +66,7 @@ def main():
     for codec, (_, count) in CODECS.items():
         folder, script = inputs(codec), Path(__file__).with_name("frames_peers.py")
         runs = []
-        for _ in range(5 if codec == "av1" else 3):
+        for _ in range(3):
             runs.append(
                 {
                     side: in_fresh_process("frames", side, folder, count)[0]
@@ -77,12 +77,14 @@ def main():
                 root = folder / "v3.0" if side.startswith("lerobot") else folder
                 runs[-1][side] = float(run_oracle("v3.0", script, side, root, count).split()[-1])
         found = {side: np.median([run[side] for run in runs]) for side in runs[0]}
-        pairs = [("segments", name) for name in ("reference", "torchcodec", "decoding")]
-        for own, other in [*pairs, ("float", "lerobot float"), ("uint8", "lerobot uint8")]:
-            print(
-                f"{codec}: {own} {found[own]:.0f}, {other} {found[other]:.0f}: {found[own] / found[other]:.2f}x",
-                flush=True,
-            )
+        for own, other, case in [
+            ("segments", "reference", "Segments of {}, beside PyAV and a float resize"),
+            ("segments", "torchcodec", "Segments of {}, beside torchcodec"),
+            ("segments", "decoding", "Segments of {}, beside decoding alone"),
+            ("float", "lerobot float", "Random frames of {} as float"),
+            ("uint8", "lerobot uint8", "Random frames of {} as uint8"),
+        ]:
+            row(case.format(codec), f"{found[own]:.0f}/CPU s", f"{found[other]:.0f}/CPU s", found[own] / found[other])
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import venv
 
 import numpy as np
 from benchmarks.edit import prepare
-from benchmarks.measure import WORK
+from benchmarks.measure import WORK, row
 from helpers import REAL_DATA
 
 import robonb as rb
@@ -49,9 +49,9 @@ if __name__ == "__main__":
     for version in ("v2.1", "v3.0"):
         root = prepare() / version
         ours, theirs = medians(python("assert rb.check(path).ok", root), [robovet(), "doctor", root])
-        print(f"check {version}: robonb {ours:.2f} s, robovet {theirs:.2f} s: {theirs / ours:.1f}x")
+        row(f"Check, {version}", f"{ours:.2f} s", f"{theirs:.2f} s", theirs / ours)
         [ours] = medians(python("assert len(rb.open_dataset(path).episodes) == 10_000", many_episodes(version)))
-        print(f"open 10,000 episodes in {version}: {ours:.2f} s", flush=True)
+        row(f"Open 10,000 episodes, {version}", f"{ours:.2f} s")
     for call in ("rb.show(dataset)", "rb.show(dataset[0])", "rb.profile(dataset)"):
         [ours] = medians(python(f"dataset = rb.open_dataset(path); {call}", REAL_DATA / "v21_g1_av1_subset"))
-        print(f"{call}: {ours:.2f} s")
+        row(f"`{call}`", f"{ours:.2f} s")

@@ -10,7 +10,7 @@ import threading
 import numpy as np
 import torch
 from benchmarks.frames import CAMERA, inputs
-from benchmarks.measure import WORK, timed_here
+from benchmarks.measure import WORK, row, timed_here
 from benchmarks.rlds_inputs import generated
 from diffusers import AutoencoderKLWan
 
@@ -59,8 +59,8 @@ def main(is_tiny):
     plain_loop(root, model, typed[:2], device, dtype)  # so that neither side pays for starting the device
     plain = with_busy_share(lambda: plain_loop(root, model, typed, device, dtype))
     job = with_busy_share(lambda: rb.encode_latents(root, model=model, segments=typed, device=device))
-    print(f"robonb: {job[0]:.1f} s, {job[1]:.0f}% busy; plain loop: {plain[0]:.1f} s, {plain[1]:.0f}% busy")
-    print(f"{len(typed)} segments: {plain[0] / job[0]:.1f}x")
+    sides = [f"{wall:.1f} s, GPU {busy:.0f}% busy" for wall, busy in (job, plain)]
+    (print if is_tiny else row)("Latents on a GPU", *sides, plain[0] / job[0])
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+TABLE = Path(__file__).parents[2] / "docs/performance.md"
 WORK = Path(os.environ.get("ROBONB_BENCH_DIR", Path(tempfile.gettempdir()) / "robonb-bench"))
 
 
@@ -37,6 +38,19 @@ def measure(*command):
         assert process.returncode == 0, log.read().decode()
     cpu = after.children_user + after.children_system - before.children_user - before.children_system
     return Cost(wall, cpu, peak / 1e6)
+
+
+def row(case, ours, baseline="", ratio=None):
+    """Print a result, and put it into the table of the docs in place of the case's last one."""
+    line = f"| {case} | {ours} | {baseline} | {f'{ratio:.3g}x' if ratio else ''} |"
+    print(line, flush=True)
+    lines = TABLE.read_text().splitlines()
+    rows = [at for at, text in enumerate(lines) if text.startswith("|")]
+    if same := [at for at in rows if lines[at].startswith(f"| {case} |")]:
+        lines[same[0]] = line
+    else:
+        lines.insert(rows[-1] + 1, line)
+    TABLE.write_text("\n".join(lines) + "\n")
 
 
 def timed_here(work):

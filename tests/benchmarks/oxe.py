@@ -11,7 +11,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from benchmarks.measure import WORK, in_fresh_process, peak_megabytes, timed_here
+from benchmarks.measure import WORK, in_fresh_process, peak_megabytes, row, timed_here
 from PIL import Image
 
 FFMPEG = Path(__file__).parents[2] / ".oracles/v3.0/bin/ffmpeg"
@@ -69,8 +69,7 @@ def ours(data_dir, name, output):
     export.load_text_model = lambda name: model
     import robonb.formats.rlds.read  # noqa: F401
 
-    print(loaded := peak_megabytes())
-    return *timed_here(lambda: export.export_oxe(data_dir, f"oxe_{name}", output, cache_dir=output / "cache")), loaded
+    return timed_here(lambda: export.export_oxe(data_dir, f"oxe_{name}", output, cache_dir=output / "cache"))
 
 
 def exactly_decoded(camera):
@@ -103,13 +102,12 @@ def main():
         found = {
             side: (*np.median(figures, axis=0), *quality(data_dir, name, WORK / side)) for side, figures in runs.items()
         }
-        for side, (wall, cpu, *memory, psnr, size) in found.items():
-            print(f"{name}, {side}: {wall:.2f} s, {cpu:.2f} CPU s, {np.round(memory)} MB, {psnr:.2f} dB, {size:.2f} MB")
-        ratios = np.divide(found["reference"][:2], found["ours"][:2])
-        print(
-            f"{name}: {ratios[0]:.1f}x ({ratios[1]:.1f}x in CPU time); memory: with the model, and at the peak",
-            flush=True,
-        )
+        shown = {
+            side: f"{wall:.1f} s ({cpu:.1f} CPU s), {peak:,.0f} MB, {psnr:.1f} dB in {size:.2f} MB"
+            for side, (wall, cpu, peak, psnr, size) in found.items()
+        }
+        case = "Robometer clips, " + {"droid": "DROID's JPEGs", "toto": "640x480 PNGs"}[name]
+        row(case, shown["ours"], shown["reference"], found["reference"][0] / found["ours"][0])
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from benchmarks.measure import WORK, in_fresh_process, peak_megabytes, timed_here
+from benchmarks.measure import WORK, in_fresh_process, peak_megabytes, row, timed_here
 from benchmarks.oxe import exactly_decoded
 from benchmarks.rlds_inputs import droid_data
 from oracles import run_oracle
@@ -51,7 +51,7 @@ def quality(shaped, root):
     scores = [
         score for new, old in pairs for score in map(cv2.PSNR, new.frames(camera), exactly_decoded(old.camera(camera)))
     ]
-    return f"{np.mean(scores):.2f} dB, {sum(path.stat().st_size for path in root.rglob('*.mp4')) / 1e6:.1f} MB"
+    return f"{np.mean(scores):.2f} dB in {sum(path.stat().st_size for path in root.rglob('*.mp4')) / 1e6:.1f} MB"
 
 
 def encoder_alone(shaped, codec):
@@ -88,11 +88,11 @@ def main():
             runs.append([*in_fresh_process("port", root, codec), *map(float, theirs.split()[-2:])])
         wall, cpu, memory, their_wall, their_cpu = np.median(runs, axis=0)
         each = 1000 / shaped.total_frames
-        print(f"{codec}, robonb: {wall:.1f} s, {cpu * each:.2f} ms, {quality(shaped, WORK / 'ours')}, {memory:.0f} MB")
-        print(f"{codec}, lerobot: {their_wall:.1f} s, {their_cpu * each:.2f} ms, {quality(shaped, WORK / 'theirs')}")
-        print(f"{codec}: {their_wall / wall:.1f}x ({their_cpu / cpu:.1f}x in CPU time)", end="; ")
-        print(f"projected for DROID: {cpu * each * DROID_STEPS / 3.6e6:.0f} CPU hours", flush=True)
-    print(f"av1: {encoder_alone(shaped, 'av1') / cpu:.0%} of robonb's CPU time is the encoder's")
+        ours = f"{wall:.1f} s ({cpu * each:.1f} CPU ms a step), {memory:.0f} MB, {quality(shaped, WORK / 'ours')}"
+        theirs = f"{their_wall:.1f} s ({their_cpu * each:.1f} CPU ms), {quality(shaped, WORK / 'theirs')}"
+        row(f"RLDS to LeRobot, {codec}", ours, theirs, their_wall / wall)
+        row(f"All of DROID to LeRobot, {codec}: a projection", f"{cpu * each * DROID_STEPS / 3.6e6:.0f} CPU hours")
+    row("RLDS to LeRobot, av1: the encoder's share of CPU time", f"{encoder_alone(shaped, 'av1') / cpu:.0%}")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from benchmarks.edit import prepare
-from benchmarks.measure import WORK, in_fresh_process, timed_here
+from benchmarks.measure import WORK, in_fresh_process, row, timed_here
 from oracles import run_oracle
 
 import robonb as rb
@@ -30,8 +30,12 @@ def main():
         )
         assert ours == theirs
         wall, cpu, their_wall, their_cpu = np.median(runs, axis=0)
-        print(f"{len(ours) // 7} samples at {resolution}: robonb {wall:.1f} s, plain loop {their_wall:.1f} s", end=": ")
-        print(f"{their_wall / wall:.1f}x ({their_cpu / cpu:.1f}x in CPU time)", flush=True)
+        row(
+            f"{len(ours) // 7} samples at resolution {resolution}",
+            f"{wall:.1f} s",
+            f"{their_wall:.1f} s",
+            their_wall / wall,
+        )
 
 
 if __name__ == "__main__":

@@ -6,10 +6,12 @@ __all__ = ['root_causes', 'inspect_lerobot']
 # %% ../../../nbs/lib/formats/lerobot/check_all.ipynb #a39d6bf2
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from functools import partial
 from pathlib import Path
 
 from ...core.errors import DamagedError, some
-from ...core.parallel import parallel_map
+from ...core.parallel import map_in_parts
 from ...data.dataset import Dataset
 from ..check_codes import Defect, Inspection, collecting
 from . import layout
@@ -94,7 +96,9 @@ def _blame_declared_rate(found: Inspection, origin: LeRobotOrigin, examined: Seq
         found.rewritable = False
 
 
-def inspect_lerobot(root: Path, deep: bool = False, workers: int | None = None) -> Inspection:
+def inspect_lerobot(
+    root: Path, deep: bool = False, workers: int | None = None, executor: Executor | None = None
+) -> Inspection:
     "Everything that is wrong with the dataset in a folder."
     found, dataset = Inspection(root), None
     with collecting(found.defects):
@@ -104,9 +108,9 @@ def inspect_lerobot(root: Path, deep: bool = False, workers: int | None = None) 
         return found
     origin = dataset.origins[0]
     assert isinstance(origin, LeRobotOrigin)
-    if workers is None and not deep and origin.videos and len(dataset) < _FEW_EPISODES:
+    if workers is None and not executor and not deep and origin.videos and len(dataset) < _FEW_EPISODES:
         workers = 1  # this is mostly Python, where threads only take turns
-    examined = parallel_map(lambda one: examine(one, labels, deep), list(dataset), workers=workers, label="Checking")
+    examined = map_in_parts(partial(examine, labels=labels, deep=deep), list(dataset), workers, executor, "Checking")
     found.origin, found.codecs = origin, {codec for one in examined for codec in one.codecs.values()}
     found.frames = dataset.total_frames
     found.defects += [defect for one in examined for defect in one.defects]

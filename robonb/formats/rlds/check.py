@@ -5,12 +5,14 @@ __all__ = ['inspect_rlds']
 
 # %% ../../../nbs/lib/formats/rlds/check.ipynb #06954bc0
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 
-from ...core.parallel import parallel_map
+from ...core.parallel import map_in_parts
 from ...core.remote import fetch
 from ...core.settings import cache_folder
 from ..check_codes import Defect, Inspection, collecting
@@ -52,7 +54,13 @@ def _inspect_shard(recordings: Sequence[RldsRecording], deep: bool) -> tuple[lis
     return defects, steps
 
 
-def inspect_rlds(root: Path, split: str | None = None, deep: bool = False, workers: int | None = None) -> Inspection:
+def inspect_rlds(
+    root: Path,
+    split: str | None = None,
+    deep: bool = False,
+    workers: int | None = None,
+    executor: Executor | None = None,
+) -> Inspection:
     "Everything that is wrong with a TFDS version folder; by default with all its splits."
     found, cache = Inspection(root), cache_folder()
     with collecting(found.defects):
@@ -61,9 +69,7 @@ def inspect_rlds(root: Path, split: str | None = None, deep: bool = False, worke
         return found
     fetch(stretch.shard.path for stretch in origin.stretches)
     shards = [list(group) for _, group in groupby(origin.recordings, lambda recording: recording.stretch)]
-    results = parallel_map(
-        lambda one: _inspect_shard(one, deep), shards, workers=workers, label="Checking", unit="shards"
-    )
+    results = map_in_parts(partial(_inspect_shard, deep=deep), shards, workers, executor, "Checking", "shards")
     found.defects += [defect for defects, _ in results for defect in defects]
     found.frames, found.rewritable = sum(steps for _, steps in results), True
     found.opening = [f"split={origin.split!r}"] * bool(split or len(origin.info.splits) > 1)

@@ -9,8 +9,7 @@ import functools
 import math
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, cast
@@ -25,10 +24,10 @@ from ...data.source import Recording
 from ...data.spans import Span
 from ..provenance import history_of
 from .folders import INFO, METADATA, PROVENANCE, dataset_name, rlds_files
-from .images import RecordImages
-from .index import Record, Shard, ShardIndex, index_shards
+from .images import RecordImages, sized
+from .index import Record, Shard, index_shards, shard_index
 from .instructions import instruction_leaves, step_tasks
-from .known import BGR_IN_ANY, KNOWN, Known, known_name
+from .known import BGR_IN_ANY, KNOWN, UNKNOWN, Known, known_name
 from .schema import Leaf, read_description, split_instructions
 from .table import ADDED, RecordTable, as_feature, episode_metadata
 
@@ -63,24 +62,29 @@ def _stretches(root: Path, info: Any, split: str, shard_of: Any) -> list[Stretch
     return stretches
 
 
-def _known(root: Path, stored_name: str) -> Known:
-    "What robonb wrote is RGB and has its own rate, whatever it is called."
-    known = KNOWN.get(known_name(root, stored_name) or "", Known())
-    if (root / PROVENANCE).exists() and (root / METADATA).exists():
-        return Known(read_json(root / METADATA).get("fps"), known.cameras)
-    return known
+def _own_metadata(root: Path) -> dict[str, Any] | None:
+    "What robonb stored beside a dataset that it wrote."
+    return (
+        read_json(root / METADATA).get("robonb")
+        if (root / PROVENANCE).exists() and (root / METADATA).exists()
+        else None
+    )
 
 
-def _index_if_readable(shard: Shard) -> None:
-    with suppress(DamagedError):  # it is raised again, with its number, for each episode that is touched
-        ShardIndex(shard)
+def _modality(stored: dict[str, Any] | None) -> dict[str, Any] | None:
+    "Annotations other than the task are texts in RLDS, and no longer the numbers that modality.json promises."
+    tasks = {
+        name: one
+        for name, one in ((stored or {}).get("annotation") or {}).items()
+        if one.get("original_key") == "task_index"
+    }
+    return stored and stored | {"annotation": tasks}
 
 # %% ../../../nbs/lib/formats/rlds/read.ipynb #89437b88
 class RldsOrigin:
     "One split of a TFDS folder."
 
     format, is_lazy = "rlds", True
-    modality: dict[str, Any] | None = None
 
     def __init__(self, root: Path, cache: Path, split: str | None, fps: float | None, bgr: bool | None) -> None:
         self._opened_with = root, cache, split, fps, bgr
@@ -94,7 +98,10 @@ class RldsOrigin:
             raise DamagedError("unsupported-format", root / INFO, f"its shards are stored as {stored_as}")
         shard_of = functools.cache(lambda path, count: Shard(path, count, self.schema, stored_as == "tfrecord", cache))
         self.stretches = _stretches(root, self.info, self.split, shard_of)
-        self.known = _known(root, self.info.name)
+        self.known, self.own = KNOWN.get(known_name(root, self.info.name) or "", UNKNOWN), _own_metadata(root) or {}
+        if self.own:  # it is RGB and has its own rate, whatever it is called
+            self.known = Known(self.own["fps"], self.known.cameras)
+        self.modality = _modality(self.own.get("modality"))
         self.fps = fps or self.known.fps
         self.bgr_in = self.known.bgr_in if bgr is None else BGR_IN_ANY if bgr else ()
         self.instructions = instruction_leaves(self.schema, self.known.instruction)
@@ -113,18 +120,15 @@ class RldsOrigin:
     @functools.cached_property
     def cameras(self) -> dict[str, Leaf]:
         "The image leaves. Where the schema leaves the size open, the first image gives it."
-        cameras = {leaf.name: leaf for leaf in self.schema.cameras}
-        for leaf in self.schema.cameras:
-            if -1 in leaf.shape:
-                record = next((one.record for one in self.recordings if one.length), None)
-                shape = next(RecordImages(record, leaf, (range(1),)).pictures()).shape if record else (1, 1, 3)
-                cameras[leaf.name] = replace(leaf, shape=shape)
-        return cameras
+        is_open = any(-1 in leaf.shape for leaf in self.schema.cameras)
+        record = next((one.record for one in self.recordings if one.length), None) if is_open else None
+        return {leaf.name: sized(leaf, record) for leaf in self.schema.cameras}
 
     @functools.cached_property
     def features(self) -> dict[str, dict[str, Any]]:
         steps = {leaf.name: leaf for leaf in self.schema.leaves.values() if leaf.per_step} | self.cameras
-        return {name: as_feature(leaf) for name, leaf in steps.items()} | ADDED
+        names = {name: {"names": listed} for name, listed in self.own.get("names", {}).items()}
+        return {name: as_feature(leaf) | names.get(name, {}) for name, leaf in steps.items()} | ADDED
 
     @property
     def declared_dtypes(self) -> dict[str, Any]:
@@ -144,7 +148,7 @@ class RldsOrigin:
 
     def prepare(self, recordings: Iterable[Recording], workers: int | None, executor: Executor | None) -> None:
         shards = {cast(RldsRecording, recording).stretch.shard for recording in recordings}
-        index_shards(shards, workers, executor, _index_if_readable)
+        index_shards(shards, workers, executor)
 
     def own_files(self) -> set[str]:
         return rlds_files(self.root) | {str(name) for part in self.info.splits.values() for name in part.filenames}
@@ -179,7 +183,7 @@ class RldsRecording:
     @functools.cached_property
     def record(self) -> Record:
         with located(self.episode_index):
-            return ShardIndex(self.stretch.shard)[self.number]
+            return shard_index(self.stretch.shard)[self.number]
 
     @property
     def length(self) -> int:
@@ -207,7 +211,12 @@ class RldsRecording:
         return RecordTable(self.record, self.episode_index, self._task_runs)
 
     def camera(self, name: str) -> tuple[RecordImages, list[Note]]:
-        return RecordImages(self.record, self.origin.cameras[name], (range(self.length),), self.origin.bgr_in), []
+        return RecordImages(
+            self.record,
+            sized(self.origin.schema.leaves[self.origin.cameras[name].key], self.record),
+            (range(self.length),),
+            self.origin.bgr_in,
+        ), []
 
     def spans(self) -> dict[str, list[Span]]:
         return {}
@@ -232,4 +241,12 @@ def open_rlds(
     others = [name for name in origin.info.splits if name != origin.split] if split is None else []
     notes = [Note("other-splits", f"Only the split {origin.split} is read; split= chooses {some(others)} or all")]
     members = LazyList(len(origin.recordings), lambda at: Episode(origin.recordings[at], origin.features))
-    return Dataset(members, origin.fps, origin.features, [origin], notes=notes if others else [])
+    return Dataset(
+        members,
+        origin.fps,
+        origin.features,
+        [origin],
+        origin.own.get("info", {}),
+        origin.modality,
+        notes if others else [],
+    )

@@ -39,7 +39,8 @@ def as_column(values: Array, leaf: Leaf) -> pa.Array:
 def as_feature(leaf: Leaf) -> Feature:
     "A leaf in the words of LeRobot's info.json."
     if leaf.storage != "image":
-        return {"dtype": leaf.dtype, "shape": list(leaf.shape or (1,)), "names": None}
+        names = [leaf.path[-1]] if leaf.shape == (1,) else None  # which tells a vector of one from a scalar
+        return {"dtype": leaf.dtype, "shape": list(leaf.shape or (1,)), "names": names}
     depth = {"info": {"is_depth_map": True}} if leaf.shape[2] == 1 else {}
     return {"dtype": "image", "shape": list(leaf.shape), "names": ["height", "width", "channels"], **depth}
 

@@ -17,16 +17,16 @@ import tensorflow_datasets as tfds
 
 from ...core.errors import DamagedError, Note, ParameterError, located
 from ...core.staging import staging
-from ...core.storage import write_json, write_jsonl
+from ...core.storage import read_json, walk_files, write_json, write_jsonl
 from ...core.tasks import Runner, move_in
-from ...data.columns import picture_shape, to_numpy
+from ...data.columns import is_numeric, picture_shape, to_numpy
 from ...data.dataset import Dataset
 from ...data.episode import Episode
 from ..lerobot.placement import pack
 from ..lerobot.replaced import expendable_when_overwriting
 from ..lerobot.survey import edited_metadata, label_columns, used_labels
 from ..provenance import provenance_line
-from .folders import METADATA, PROVENANCE, dataset_name
+from .folders import INFO, METADATA, PROVENANCE, dataset_name
 from .images import RecordImages, encoding_of
 from .write_schema import Field, fields_of, schema_notes, tfds_features
 from .write_shard import EpisodePart, ShardTask
@@ -84,14 +84,21 @@ def _describe(root: Path, output: Path, plan: _Plan, shards: Mapping[str, Sequen
             moves[Path(path)] = staged
         sizes = [sizes for _, sizes in files]
         splits.append(tfds.core.SplitInfo(split, list(map(len, sizes)), sum(map(sum, sizes)), template))
+    source = plan.dataset.origins[0].root
+    described, earlier = (read_json(source / file) if (source / file).exists() else {} for file in (INFO, METADATA))
+    credits = {key: described[key] for key in ("description", "citation") if key in described}
     info = tfds.core.DatasetInfo(
-        builder=tfds.core.DatasetIdentity(name, version, str(root), ""), features=tfds_features(plan.fields)
+        builder=tfds.core.DatasetIdentity(name, version, str(root), ""), features=tfds_features(plan.fields), **credits
     )
     info.set_file_format("tfrecord")
     info.set_splits(tfds.core.SplitDict(splits))
     info.write_to_directory(root)
     move_in(moves, root)
-    write_json(root / METADATA, {"fps": plan.dataset.fps, "info": plan.dataset.info, "modality": plan.dataset.modality})
+    names = {
+        name: item["names"] for name, item in plan.dataset.features.items() if is_numeric(item) and item.get("names")
+    }
+    own = {"fps": plan.dataset.fps, "info": plan.dataset.info, "modality": plan.dataset.modality, "names": names}
+    write_json(root / METADATA, earlier | {"robonb": own})
 
 # %% ../../../nbs/lib/formats/rlds/write.ipynb #b0cc185e
 @dataclass(frozen=True)
@@ -134,6 +141,11 @@ class RldsWriter(Writer):
                 episodes, parts = zip(*group, strict=True)
                 shards.append((tfds_name(split), episodes, ShardTask(parts, fields, resized, self.skip_broken)))
         notes = [*dataset.notes, *schema_notes(dataset, fields)]
+        for origin in dataset.origins:
+            others = sorted(name for name in set(walk_files(origin.root)) - origin.own_files() if name[0] != ".")
+            notes += [
+                Note("other-file", "RLDS has no place for other files, so they are left out", name) for name in others
+            ]
         if dataset_name(self.destination.path) == self.destination.path.name:
             notes.append(
                 Note("tfds-folder", "Octo and OpenVLA find it by name only if it is in <data_dir>/<name>/1.0.0")

@@ -62,7 +62,9 @@ def _column_field(name: str, feature: Feature, is_label: bool) -> Field:
         return Field.of(path, "values", name, tfds.features.Text())
     is_trained_on = name == STATE or name.startswith("action")
     tensor = tfds.features.Tensor(
-        shape=() if feature["shape"] == [1] and not is_trained_on else tuple(feature["shape"]),
+        shape=()
+        if feature["shape"] == [1] and not (is_trained_on or dimension_names(feature))
+        else tuple(feature["shape"]),
         dtype=np.dtype(feature["dtype"]).type,
         encoding="bytes" if feature["dtype"] == "float64" and not is_trained_on else "none",
         doc=", ".join(dimension_names(feature)) or None,
@@ -105,7 +107,11 @@ def fields_of(dataset: Dataset, cameras: Mapping[str, Any], metadata: Sequence[M
     fields = [Field.of(["steps", TASK], "labels", "task_index", tfds.features.Text())]
     fields += [Field.of(["steps", name], "flag", name, tfds.features.Scalar(np.bool_)) for name in FLAGS]
     for name, item in dataset.features.items():
-        if (leaf := leaves.get((True, name))) and item == as_feature(leaf) and name not in (*cameras, *FLAGS, TASK):
+        if (
+            (leaf := leaves.get((True, name)))
+            and item | {"names": None} == as_feature(leaf) | {"names": None}
+            and name not in (*cameras, *FLAGS, TASK)
+        ):
             fields.append(Field(leaf.path, "values", name, leaf.description))
         elif name not in (*cameras, *BOOKKEEPING, *FLAGS, TASK):
             fields.append(_column_field(name, item, name in labels))
@@ -114,7 +120,7 @@ def fields_of(dataset: Dataset, cameras: Mapping[str, Any], metadata: Sequence[M
         path = leaves[True, name].path if leaves else ("steps", "observation", *short.split("."))
         fields.append(Field.of(path, "images", name, feature))
     for key in dict.fromkeys(key for entry in metadata for key in entry):
-        leaf = leaves.get((False, key))
+        leaf = leaves.get((False, key)) if len(dataset.origins) == 1 else None  # in a merge, episodes may lack it
         fields.append(
             Field(leaf.path, "images" if leaf.storage == "image" else "values", key, leaf.description)
             if leaf

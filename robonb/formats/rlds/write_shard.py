@@ -53,8 +53,10 @@ def _flag(name: str, table: pa.Table) -> Any:
     flags = np.zeros(len(table), bool)
     if name != "is_terminal":
         flags[0 if name == "is_first" else -1] = True
-    elif stored := [key for key in ("is_terminal", "next.done") if key in table.column_names]:
-        flags[-1] = to_numpy(table[stored[0]])[-1].any()
+    elif name in table.column_names:
+        flags = to_numpy(table[name]).ravel().astype(bool)
+    elif "next.done" in table.column_names:
+        flags[-1] = to_numpy(table["next.done"])[-1].any()
     return flags
 
 
@@ -124,7 +126,7 @@ class ShardTask:
             elif field.path[0] == "steps":
                 value = _step_values(field, feature, table, part)
             else:
-                value = json.dumps(part.metadata.get(key), default=str) if field.kind == "json" else part.metadata[key]
+                value = json.dumps(part.metadata.get(key), default=repr) if field.kind == "json" else part.metadata[key]
             values.append((field.path, value))
         if "timestamp" not in stored.column_names or not part.source_fps:
             return nested(values), None

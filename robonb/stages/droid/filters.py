@@ -61,7 +61,8 @@ class Coverage:
 
     episodes: int = 0
     steps: int = 0
-    not_successful: int = 0  # episodes, each under the first filter that drops it
+    damaged: int = 0  # episodes, each under the first filter that drops it
+    not_successful: int = 0
     not_in_dictionary: int = 0
     without_kept_range: int = 0
     without_prompt: int = 0  # kept, unless prompts are required
@@ -83,7 +84,9 @@ class KeptSteps:
         kept = []
         for at, episode in enumerate(episodes):
             listed = [(0, len(episode.rows))] if ranges is None else ranges.get(episode.key.decode(errors="replace"))
-            if success_only and not episode.succeeded:
+            if episode.damage:
+                counts.damaged += 1
+            elif success_only and not episode.succeeded:
                 counts.not_successful += 1
             elif listed is None:
                 counts.not_in_dictionary += 1

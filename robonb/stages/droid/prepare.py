@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
+from ...core.cluster import on_cluster
 from ...core.console import progress_bar
 from ...core.errors import OutputError, ParameterError, counted
-from ...core.parameters import Count, PathParameter, Typed, checked
+from ...core.parameters import Count, ImageSize, PathParameter, Typed, checked
 from ...core.remote import input_path
 from ...core.settings import cache_folder
 from ...core.staging import explained
@@ -28,7 +29,7 @@ from ...formats.rlds.folders import dataset_name, version_folder
 from ...media.ranges import Array
 from .batches import Batch
 from .filters import non_idle_ranges
-from .loader import DroidLoader, ImageSize
+from .loader import DroidLoader
 from .sources import DroidActionSpace, RldsSource, sources_of
 from .steps import DroidSteps
 
@@ -83,7 +84,7 @@ class DroidReport:
                 f"{source.name}: {kept.kept_steps:,} of {counted(kept.steps, 'step')} kept, in {kept.kept_episodes:,} "
                 f"of {counted(kept.episodes, 'episode')}; {share:.0%} of each batch\n"
                 f"- Left out: {kept.not_successful:,} not successful, {kept.not_in_dictionary:,} not in the filter "
-                f"dictionary, {kept.without_kept_range:,} with no range to keep\n"
+                f"dictionary, {kept.without_kept_range:,} with no range to keep, {kept.damaged:,} damaged\n"
                 f"- Without an instruction: {counted(kept.without_prompt, 'episode')}"
             )
             if source.filter_dict_path and not is_url(source.filter_dict_path):  # a URL may hold a secret
@@ -114,13 +115,14 @@ def _throughput(loader: DroidLoader) -> tuple[Batch, float]:
 def _write_dictionary(steps: DroidSteps, path: Path, *lengths: int) -> None:
     ranges = {}
     with progress_bar("Idle steps", len(steps.episodes), "episodes") as advance:
-        for episode in steps.episodes:
+        for episode in (episode for episode in steps.episodes if not episode.damage):
             ranges[episode.key.decode(errors="replace")] = non_idle_ranges(episode.rows["joint_velocity"], *lengths)
             advance(1)
     write_jsonl(path, [ranges])
 
 # %% ../../../nbs/lib/stages/droid/prepare.ipynb #8269efef
 @checked
+@on_cluster
 def prepare_droid(
     data_dir: PathParameter | None,
     datasets: Annotated[Any, Typed] = None,
@@ -138,10 +140,12 @@ def prepare_droid(
     filter_last_n_in_ranges: int = 10,
     max_frames: Count = 1_000_000,
     seed: int = 0,
+    skip_broken: bool = False,
     overwrite: bool = False,
     cache_dir: PathParameter | None = None,
     force_download: bool = False,
     num_workers: Count | None = None,
+    cluster: str | None = None,
     executor: Executor | None = None,
 ) -> DroidReport:
     "Index DROID, and write its filter dictionary and openpi's normalisation statistics into `output_dir`."
@@ -167,7 +171,7 @@ def prepare_droid(
     with explained(output):
         output.mkdir(parents=True, exist_ok=True)
         for at, root in enumerate(roots):
-            steps = DroidSteps(root, cache_folder(cache_dir), num_workers, executor)
+            steps = DroidSteps(root, cache_folder(cache_dir), skip_broken, num_workers, executor)
             if path := dictionaries.get(at):
                 _write_dictionary(steps, path, min_idle_len, min_non_idle_len, filter_last_n_in_ranges)
                 sources[at] = replace(sources[at], filter_dict_path=path)
@@ -181,6 +185,7 @@ def prepare_droid(
             image_size=image_size,
             success_only=success_only,
             require_prompt=require_prompt,
+            skip_broken=skip_broken,
             seed=seed,
             cache_dir=cache_dir,
         )

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ...core.errors import ParameterError
+from ...core.errors import DamagedError, ParameterError
 from ...core.storage import file_stamp
-from ...formats.rlds.index import Shard, ShardIndex, index_shards
+from ...formats.rlds.index import Shard, ShardIndex, index_shards, shard_index
 from ...formats.rlds.read import RldsOrigin
 from ...formats.rlds.schema import Schema
 from ...media.ranges import Array
@@ -78,6 +78,7 @@ _COLUMNS = pa.schema(
         "key": pa.binary(),
         "path": pa.binary(),
         "texts": pa.list_(pa.binary()),
+        "damage": pa.list_(pa.string()),
         "rows": pa.large_binary(),
     }
 )
@@ -86,9 +87,15 @@ _COLUMNS = pa.schema(
 def shard_steps(shard: Shard) -> pa.Table:
     "A row per episode, from the cache. It is made right after the shard's index, while the shard is still in memory."
 
+    def episode(number: int) -> dict[str, Any]:
+        try:
+            return _episode(shard_index(shard), number)
+        except DamagedError as error:
+            return {"offset": 0, "key": b"", "path": b"", "texts": [], "damage": [error.code, error.cause], "rows": b""}
+
     def make() -> pa.Table:
-        index = ShardIndex(shard)
-        return pa.Table.from_pylist([_episode(index, number) for number in range(shard.count)], _COLUMNS)
+        shard_index(shard)  # a failure to read the file at all may pass, and is not to be remembered
+        return pa.Table.from_pylist(list(map(episode, range(shard.count))), _COLUMNS)
 
     return shard.cached_table("droid", file_stamp(shard.path), make)
 
@@ -103,6 +110,7 @@ class DroidEpisode:
     key: bytes  # its name in a filter dictionary
     path: bytes
     texts: list[bytes]
+    damage: list[str] | None  # a code and a cause
     rows: Array
 
     @property
@@ -113,19 +121,34 @@ class DroidEpisode:
 class DroidSteps:
     "All episodes of one DROID dataset. The first use builds the index."
 
-    def __init__(self, root: Path, cache: Path, workers: int | None = None, executor: Executor | None = None) -> None:
+    def __init__(
+        self,
+        root: Path,
+        cache: Path,
+        skip_broken: bool = False,
+        workers: int | None = None,
+        executor: Executor | None = None,
+    ) -> None:
         self.origin = origin = RldsOrigin(root, cache, None, None, None)
         _require_droid(origin)
         shards = [stretch.shard for stretch in origin.stretches]
         index_shards(shards, workers, executor, shard_steps)
         self.episodes: Sequence[DroidEpisode] = [episode for shard in shards for episode in self._load(shard)]
+        for number, episode in enumerate(self.episodes):
+            if episode.damage and not skip_broken:
+                cause = f"{episode.damage[1]}. Set skip_broken=True to train on the other episodes"
+                raise DamagedError(episode.damage[0], episode.shard.path, cause, number)
         self.cameras = [origin.cameras[origin.schema.leaves[key].name] for key in CAMERAS]
 
     @staticmethod
     def _load(shard: Shard) -> list[DroidEpisode]:
-        stamp, table, kind = file_stamp(shard.path), shard_steps(shard), row_type(shard.schema)
+        try:
+            stamp, table, kind = file_stamp(shard.path), shard_steps(shard), row_type(shard.schema)
+        except DamagedError as error:
+            no_rows = np.zeros(0, row_type(shard.schema))
+            return [DroidEpisode(shard, (0, 0), 0, b"", b"", [], [error.code, error.cause], no_rows)] * shard.count
         _, edges, data = table["rows"].chunk(0).buffers()
         starts = (np.frombuffer(edges, np.int64, len(table) + 1) // kind.itemsize).tolist()
         rows = np.frombuffer(data or b"", kind, starts[-1])
-        facts = zip(*(column.to_pylist() for column in table.columns[:4]), strict=True)
+        facts = zip(*(column.to_pylist() for column in table.columns[:5]), strict=True)
         return [DroidEpisode(shard, stamp, *fact, rows[starts[at] : starts[at + 1]]) for at, fact in enumerate(facts)]  # type: ignore[call-arg]

@@ -7,15 +7,18 @@ __all__ = ['LatentsResult', 'encode_latents']
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 from filelock import FileLock
 
+from ...core.cluster import on_cluster
 from ...core.errors import OutputError, ParameterError, counted
 from ...core.parallel import parallel_map
 from ...core.parameters import Count, Names, PathParameter, Typed, checked
+from ...core.remote import input_path
 from ...core.staging import explained
 from ...data.columns import colour_cameras
 from ...data.dataset import Dataset
@@ -25,7 +28,7 @@ from ...media.cameras import Size
 from ...media.ranges import Array
 from .files import EMPTY_EMBEDDING, LatentFile, latent_path, load_tensors
 from .models import Models, VideoEncoder, checked_device
-from .pipeline import write_latents
+from .pipeline import write_latents, write_latents_elsewhere
 from .sampling import Sampled, Sampling, colour_camera, resized_frames, sample_segments
 from .segments import find_segments
 from .target import require_in_place, store_segments, trainable_copy
@@ -109,7 +112,7 @@ def _camera_sizes(dataset: Dataset, cameras: Sequence[str] | Mapping[str, Size] 
 def _files_to_write(
     files: Sequence[LatentFile], unused: Sequence[Path], may_replace: bool, workers: int | None
 ) -> list[LatentFile]:
-    "Those that are not there as they should be. What they replace goes first, so that settings never mix."
+    "Those that are not there as they should be."
 
     def judge(file: LatentFile) -> tuple[bool, str | None]:
         stored = load_tensors(file.path)
@@ -120,13 +123,21 @@ def _files_to_write(
     others += [(path, "another stride") for path in unused if path.exists()]
     if others and not may_replace:
         raise OutputError(f"{others[0][0]} was made with {others[0][1]}. Set overwrite=True to replace such files.")
-    missing = [file for file, (is_current, _) in zip(files, found, strict=True) if not is_current]
-    for path in (*(file.path for file in missing), *unused):
-        path.unlink(missing_ok=True)
-    return missing
+    return [file for file, (is_current, _) in zip(files, found, strict=True) if not is_current]
+
+
+def _require_other_cameras_alike(files: Sequence[LatentFile]) -> None:
+    "The trainer joins a segment's cameras, so those of an earlier run must have the same frames and models."
+    folder, own = files[0].path.parents[1], {file.camera for file in files}
+    for path in (camera / files[0].path.name for camera in sorted(folder.glob("*/")) if camera.name not in own):
+        stored = load_tensors(path) or {}
+        sizes = {key: files[0].fields[key] for key in ("video_height", "video_width")}  # these may differ
+        if "robonb" in stored and (setting := files[0].other_setting(stored | sizes)):
+            raise OutputError(f"{path} was made with {setting}. Encode that camera too, or delete its latents.")
 
 # %% ../../../nbs/lib/stages/latents/encode.ipynb #9de963dc
 @checked
+@on_cluster
 def encode_latents(
     dataset_path: Dataset | PathParameter | None,
     output_path: PathParameter | None = None,
@@ -147,6 +158,7 @@ def encode_latents(
     overwrite: bool = False,
     force_download: bool = False,
     num_workers: Count | None = None,
+    cluster: str | None = None,
     executor: Executor | None = None,
 ) -> LatentsResult:
     "Add LingBot-VA's latent files to a dataset, or to a v2.1 copy of it at `output_path`."
@@ -158,10 +170,12 @@ def encode_latents(
         else open_dataset(dataset_path, split, fps=fps, force_download=force_download)
     )
     dataset = replace(dataset, members=[episode for episode in dataset.indexed(num_workers, executor) if len(episode)])
+    if isinstance(segments, str):
+        segments = input_path(segments, force_download=force_download)
     sizes, found = _camera_sizes(dataset, cameras, (height, width)), find_segments(dataset, segments)
     if output_path is None:
         require_in_place(dataset, found, action_keys)
-    models, device = Models.of(model, text_model, dtype), checked_device(device)
+    models, device = Models.of(model, text_model, dtype), device if executor else checked_device(device)
     sampling = Sampling(known_rate(dataset.fps), target_fps, group=models.frames_per_latent)
     if not any(len(sampling.frame_ids(segment)) > 1 for own in found for segment in own):
         raise ParameterError(
@@ -171,7 +185,7 @@ def encode_latents(
     if output_path is not None:
         stored_names = dataset.cameras
         dataset, remarks = trainable_copy(
-            dataset, output_path, action_keys, overwrite, num_workers=num_workers, executor=executor
+            dataset, output_path, action_keys, overwrite, num_workers=num_workers, executor=executor, cluster="local"
         )
         notes, is_fresh = remarks or [], remarks is not None
         sizes = {dataset.cameras[stored_names.index(camera)]: size for camera, size in sizes.items()}
@@ -182,11 +196,18 @@ def encode_latents(
     ]
     with explained(root), FileLock(root / "latents/.lock", timeout=0):
         unused = [latent_path(dataset, camera, one.key) for one in short for camera in sizes]
+        _require_other_cameras_alike(files)
         missing = _files_to_write(files, unused, overwrite or is_fresh, num_workers)
         if missing or load_tensors(root / EMPTY_EMBEDDING) is None:
-            write_latents(missing, models, root / EMPTY_EMBEDDING, device, batch_memory_gb, num_workers)
+            write = partial(write_latents_elsewhere, executor=executor) if executor else write_latents
+            options: dict[str, Any] = {"device": device, "batch_memory_gb": batch_memory_gb, "workers": num_workers}
+            write(missing, models=models, empty_path=root / EMPTY_EMBEDDING, **options)
+        for path in unused:
+            path.unlink(missing_ok=True)
         if dataset.format == "v3.0":
             notes.append("LingBot-VA itself reads only v2.1. With an output_path you get that, with its latents")
         elif changed := store_segments(dataset, found):
             notes.append(f"Wrote action_config for {counted(changed, 'episode')} into meta/episodes.jsonl")
-    return LatentsResult(root, sampling, files, len(missing), short, notes, models, device)
+    return LatentsResult(
+        root, sampling, files, len(missing), short, notes, models, checked_device(None if executor else device)
+    )

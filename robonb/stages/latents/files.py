@@ -32,11 +32,14 @@ def save_tensors(content: object, path: Path) -> None:
 
 
 def load_tensors(path: Path) -> Any:
-    "What a file holds, without running any of it; None if it is missing or damaged."
+    "What a file holds, without running any of it; None if it is missing or damaged, and empty if it may not be read."
     try:
         return torch.load(path, "cpu", weights_only=True, mmap=True)
-    except (OSError, RuntimeError, pickle.UnpicklingError, EOFError):
+    except (OSError, EOFError):
         return None
+    except (RuntimeError, pickle.UnpicklingError) as error:  # a whole file with other objects, or in torch's old format
+        with open(path, "rb") as file:
+            return {} if isinstance(error, pickle.UnpicklingError) or file.read(1) == b"\x80" else None
 
 
 def latent_path(dataset: Dataset, camera: str, key: tuple[int, int, int]) -> Path:

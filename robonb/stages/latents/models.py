@@ -28,9 +28,10 @@ def checked_device(device: str | None = None) -> str:
     if device is None:
         return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
-        return str(torch.zeros(1, device=device.strip().lower()).device)
+        torch.zeros(1, device=(device := device.strip().lower()))
     except (RuntimeError, AssertionError) as error:
         raise ParameterError(f"The device {device!r} cannot be used: {str(error).splitlines()[0]}") from None
+    return device
 
 
 def _identity(source: str, part: str) -> object:
@@ -68,7 +69,7 @@ class Models:
 
     @functools.cached_property
     def identity(self) -> str:
-        return digest(_identity(self.source, "vae"), _identity(self.text_source, "text_encoder"))
+        return digest(_identity(self.source, "vae"), _identity(self.text_source, "text_encoder"), self.dtype)
 
     @functools.cached_property
     def frames_per_latent(self) -> int:

@@ -4,22 +4,20 @@
 __all__ = ['EachEpisode', 'require_in_place', 'store_segments', 'trainable_copy']
 
 # %% ../../../nbs/lib/stages/latents/target.ipynb #a39d6bf2
-import math
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from ...core.cache import digest
 from ...core.errors import ParameterError
-from ...core.storage import PathLike, is_mirrored, local_path, read_jsonl, write_jsonl
+from ...core.storage import PathLike, is_mirrored, local_path, read_json, read_jsonl, write_jsonl
 from ...data.actions import find_action_keys
 from ...data.combine import joined, usual_keys
 from ...data.dataset import Dataset
 from ...formats.io import open_dataset, write_dataset
-from ...formats.lerobot.layout import EPISODES_JSONL, PROVENANCE
-from ...formats.provenance import provenance_line
+from ...formats.lerobot.layout import EPISODES_JSONL, INFO, PROVENANCE
+from ...formats.provenance import content_stamp, provenance_line
 from ..check import check
 from .segments import Segment, stored_segments
 
@@ -70,25 +68,21 @@ def store_segments(dataset: Dataset, segments: EachEpisode) -> int:
         write_jsonl(path, lines)
     return len(new)
 
-# %% ../../../nbs/lib/stages/latents/target.ipynb #42800fd8
-def _is_copy_of(dataset: Dataset, root: Path, action_keys: Sequence[str] | None) -> bool:
+# %% ../../../nbs/lib/stages/latents/target.ipynb #d0318564
+def _recipe(dataset: Dataset, action_keys: Sequence[str] | None) -> str:
+    "A digest of what decides the copy, beside which frames it has."
+    edits = [(episode.steps, episode.new_tasks) for episode in dataset]
+    return digest([*map(content_stamp, dataset.origins)], dataset.cameras, dataset.fps, list(action_keys or ()), edits)
+
+
+def _is_copy_of(dataset: Dataset, root: Path, recipe: str) -> bool:
     def essence(line: dict[str, Any]) -> list[Any]:
         return [line.get(key) for key in ("source_fingerprint", "source_episode", "frames", "stride")]
 
-    if not (root / PROVENANCE).exists() or root == dataset.origins[0].root:
+    if not (root / PROVENANCE).exists() or read_json(root / INFO).get("robonb_recipe") != recipe:
         return False
     expected = [essence(provenance_line(at, episode, None)) for at, episode in enumerate(dataset)]
-    if list(map(essence, read_jsonl(root / PROVENANCE))) != expected:
-        return False
-    copy = open_dataset(root)
-    same_kind = copy.format == "v2.1" and len(copy.cameras) == len(dataset.cameras) and "action" in copy.features
-    if not same_kind or not math.isclose(copy.fps or 0, dataset.fps or 0, rel_tol=1e-6):
-        return False
-    pairs = list(zip(joined(dataset, None, action_keys), copy, strict=True))
-    same_actions = all(
-        np.array_equal(old["action"].ravel(), new["action"].ravel(), equal_nan=True) for old, new in pairs
-    )
-    return same_actions and all(old.task == new.task for old, new in pairs)
+    return list(map(essence, read_jsonl(root / PROVENANCE))) == expected
 
 
 def trainable_copy(
@@ -97,7 +91,8 @@ def trainable_copy(
     "The dataset as v2.1 with an `action` column, and the notes of writing it; None if it was there already."
     if not action_keys and (action_keys := usual_keys(dataset)[1]) is None:
         action_keys = find_action_keys(dataset.features, dataset.modality)
-    if _is_copy_of(dataset, local_path(output_path), action_keys):
+    if _is_copy_of(dataset, local_path(output_path), recipe := _recipe(dataset, action_keys)):
         return open_dataset(output_path), None
-    result = write_dataset(dataset, output_path, "v2.1", action_keys=action_keys, overwrite=overwrite, **options)
+    marked = replace(dataset, info={**dataset.info, "robonb_recipe": recipe})
+    result = write_dataset(marked, output_path, "v2.1", action_keys=action_keys, overwrite=overwrite, **options)
     return open_dataset(result), result.notes

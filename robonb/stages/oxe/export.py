@@ -15,6 +15,7 @@ from typing import Annotated, Any
 
 import datasets
 
+from ...core.cluster import on_cluster
 from ...core.collection import collection
 from ...core.console import announce, progress_bar
 from ...core.errors import DamagedError, ParameterError, counted
@@ -132,6 +133,7 @@ AllOrCount = Annotated[Count | None, Before(lambda value: None if str(value).str
 
 
 @checked
+@on_cluster
 def export_oxe(
     dataset_path: PathParameter | None,
     dataset_name: str | None,
@@ -152,6 +154,7 @@ def export_oxe(
     cache_dir: PathParameter | None = None,
     force_download: bool = False,
     num_workers: int = -1,
+    cluster: str | None = None,
     executor: Executor | None = None,
 ) -> Any:
     "Write a dataset's clips and table under `output_dir`, and return the table as a `datasets.Dataset`."

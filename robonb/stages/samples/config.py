@@ -120,7 +120,8 @@ def _from_text(path: Path, experiment: str | None) -> Any:
         _require_bounded_yaml(text)
         config = OmegaConf.create(text)
     if isinstance(config, DictConfig) and ("defaults" in config or experiment):
-        return _composed(path.name, path.parent, config.get("defaults"), experiment)
+        ConfigStore.instance().store("robonb_base", config)  # Hydra finds a file only by the suffix .yaml
+        return _composed("robonb_base", path.parent, config.get("defaults"), experiment)
     return config
 
 # %% ../../../nbs/lib/stages/samples/config.ipynb #0653f807
@@ -133,7 +134,16 @@ def config_errors(name: object) -> Iterator[None]:
         raise ParameterError(f"Cannot read the config {error}") from None
     except ParameterError:
         raise
-    except (ValueError, RecursionError, OSError, yaml.YAMLError, OmegaConfBaseException, HydraException) as error:
+    except (
+        ValueError,
+        RecursionError,
+        OSError,
+        ImportError,
+        SyntaxError,
+        yaml.YAMLError,
+        OmegaConfBaseException,
+        HydraException,
+    ) as error:
         cause = (
             _TOO_MUCH
             if isinstance(error, RecursionError)

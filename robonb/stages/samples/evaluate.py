@@ -13,14 +13,22 @@ from typing import Annotated, Any
 
 from ...core.errors import ParameterError, refuse_unknown, some
 from ...core.parameters import Count, Names, PathParameter, Typed, Unset, checked
-from ...core.remote import fetch, input_path
-from ...core.storage import is_url
+from ...core.remote import fetch
+from ...core.storage import PathLike, is_mirrored
 from ...formats.rlds.folders import dataset_name
 from .canvas import MODES
 from .choice import Choice, Node, choices, select
 from .collection import DERIVED, EvalSamples
 from .config import config_errors, importable, load_config
-from .overrides import is_held_out, is_windows, new_root, rename, split_settings
+from .roots import Rooting, as_list
+from robonb.stages.samples.validation import (
+    is_held_out,
+    is_windows,
+    locations,
+    require_unseen,
+    split_settings,
+    training_statistics,
+)
 
 Options = Annotated[dict[str, Any] | None, Typed]
 Roots = list[PathParameter] | PathParameter | None
@@ -33,23 +41,30 @@ def modes_of(model_mode: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(mode for one in typed for mode in (MODES if one == "joint" else [one])))
 
 
+def _config_path(config_file: PathLike, rooting: Rooting) -> Path:
+    "A config in a bucket comes with the YAML files beside it, of which Hydra may compose it."
+    path = Path(rooting.local(config_file))
+    if is_mirrored(path) and path.suffix != ".json":
+        folder = Path(rooting.local(os.fspath(config_file).rpartition("/")[0]))
+        fetch([*folder.glob("*/*.yaml"), *folder.glob("*/*/*.yaml"), *folder.glob("*.yaml")], quietly=True)
+    return path
+
+
 def _from_config(
     path: Path | None, experiment: str | None, selector: str, split: str
-) -> tuple[Choice, bool, list[Choice]]:
-    "The dataset, whether its data is other than the training data, and the datasets that are trained on."
+) -> tuple[Choice, list[Choice], bool]:
+    "The dataset, those that are trained on, and whether it is from `dataloader_val`."
     config = load_config(path, experiment)
     with config_errors(path or experiment):
         section = "dataloader_train" if split == "train" or not config.get("dataloader_val") else "dataloader_val"
-        choice, trained_on = select(choices(config, section), selector, section), choices(config, "dataloader_train")
-    return choice, section == "dataloader_val" and is_held_out(choice, trained_on), trained_on
+        choice = select(choices(config, section), selector, section)
+        return choice, choices(config, "dataloader_train"), section == "dataloader_val"
 
 
-def _training_root(choice: Choice, trained_on: Sequence[Choice]) -> Any:
-    "Where the statistics for held-out windows come from."
-    found = [one for one in trained_on if len(trained_on) == 1 or (one.name or one.key) == (choice.name or choice.key)]
-    if len(found) != 1 or not isinstance(root := found[0].inner.get("stats") or found[0].inner.get("root"), str | dict):
-        raise ParameterError("The validation data needs the training data's statistics: give stats in dataset_kwargs.")
-    return root
+def _rename(inner: Node, name: str) -> None:
+    if (key := next((key for key in ("dataset_name", "name") if key in inner), None)) is None:
+        raise ParameterError("dataset_name_override needs a dataset with a dataset_name or a name.")
+    inner[key] = name
 
 
 def _to_build(choice: Choice, settings: Node, dataset_kwargs: Mapping[str, Any], credentials: Any) -> Node:
@@ -68,6 +83,44 @@ def _to_build(choice: Choice, settings: Node, dataset_kwargs: Mapping[str, Any],
     if "_target_" not in inner:
         raise ParameterError(f"The dataset {choice} has no _target_.")
     return inner | ({"resolution": choice.resolution} if is_windows(inner) else {})
+
+# %% ../../../nbs/lib/stages/samples/evaluate.ipynb #42aa4be2
+def _nodes(
+    choice: Choice,
+    trained_on: Sequence[Choice],
+    is_from_val: bool,
+    split: str,
+    rooting: Rooting,
+    kwargs: Node,
+    val_fraction: float | None,
+) -> list[Node]:
+    "What to build, with the root, the split and the statistics settled."
+    inner, own, configured = choice.inner, is_windows(choice.inner), locations(choice.inner, rooting)
+    if rooting.override or rooting.path_map:
+        inner["root"] = rooting.moved(inner.get("root"), whole=not own)
+    shares_root = [
+        one.inner
+        for one in trained_on
+        if locations(one.inner, rooting) & (configured | locations(inner | kwargs, rooting))
+    ]
+    held_out = is_from_val and is_held_out(inner | kwargs, trained_on, rooting) and not shares_root
+    if own:
+        inner["root"] = list(map(rooting.local, as_list(inner.get("root"))))
+        given = {"val_fraction": val_fraction, "cache_dir": rooting.cache_dir}
+        inner |= {key: value for key, value in given.items() if value is not None}
+        if held_out and "stats" not in inner | kwargs:
+            inner["stats"] = training_statistics(choice, trained_on, rooting)
+    elif val_fraction is not None:
+        raise ParameterError("val_fraction is for rb.ActionWindows. Another dataset makes its own split.")
+    settings = split_settings(inner | kwargs if own else inner, split, held_out)
+    if own and split == "val":
+        training = [
+            node for node in shares_root if is_windows(node) and (val_fraction is None or node.get("val_fraction"))
+        ]
+        same_place = {key: (inner | kwargs)[key] for key in ("root", "fps", "cache_dir") if key in inner | kwargs}
+        moved = [node | same_place if locations(node, rooting) == configured else node for node in training]
+        require_unseen(inner | kwargs | settings[0], moved)
+    return [_to_build(choice, one, kwargs, rooting.credentials) for one in settings]
 
 # %% ../../../nbs/lib/stages/samples/evaluate.ipynb #cd481ac5
 @checked
@@ -107,52 +160,25 @@ def eval_samples(
     split = (dataset_split or ("val" if dataset_path is None or val_fraction is not None else "full")).strip().lower()
     refuse_unknown([split], ("train", "val", "full"), "dataset_split")
     credentials = gcs_credentials or (_USUAL_CREDENTIALS if _USUAL_CREDENTIALS.exists() else None)
-    config = None if config_file is None else input_path(config_file, cache_dir, force_download, credentials)
+    rooting = Rooting(
+        as_list(root_override or gcs_root_override), gcs_path_map or {}, cache_dir, force_download, credentials
+    )
+    config, kwargs = None if config_file is None else _config_path(config_file, rooting), dict(dataset_kwargs or {})
     with importable(folder := config and config.parent):
         if dataset_path is None:
-            choice, held_out, trained_on = _from_config(config, experiment, dataset, split)
+            choice, trained_on, is_from_val = _from_config(config, experiment, dataset, split)
         else:
-            choice, held_out, trained_on = (
+            choice, trained_on, is_from_val = (
                 Choice("", {"_target_": "robonb.ActionWindows", "root": os.fspath(dataset_path)}),
-                False,
                 [],
+                False,
             )
-        inner, kwargs, own = choice.inner, dict(dataset_kwargs or {}), is_windows(choice.inner)
         label = sample_name or dataset.rpartition("/")[2] or choice.name or choice.key
-
-        def local(root: Any) -> str:
-            path = input_path(root, cache_dir, force_download, credentials)
-            fetch([] if own else [path])  # ActionWindows fetches only what it reads
-            return str(path)
-
         if dataset_name_override:
-            rename(inner, dataset_name_override)
-        if (given := root_override or gcs_root_override) or gcs_path_map:
-            inner["root"] = new_root(
-                inner.get("root"),
-                given if isinstance(given, list) else [given] * bool(given),
-                gcs_path_map or {},
-                local,
-            )
-        if own:
-            roots = inner["root"] if isinstance(inner.get("root"), list) else [inner.get("root", "")]
-            inner["root"] = [local(root) if is_url(root) else root for root in roots]
-            inner |= {
-                key: value
-                for key, value in {"val_fraction": val_fraction, "cache_dir": cache_dir}.items()
-                if value is not None
-            }
-            if held_out and "stats" not in inner | kwargs:
-                inner["stats"] = _training_root(choice, trained_on)
-        elif val_fraction is not None:
-            raise ParameterError("val_fraction is for rb.ActionWindows. Another dataset makes its own split.")
-        nodes = [
-            _to_build(choice, settings, kwargs, credentials)
-            for settings in split_settings(inner | kwargs if own else inner, split, held_out)
-        ]
-    label = re.sub(
-        r"[^\w.+-]+|^\.+", "_", label.strip() or dataset_name(input_path((inner["root"] if own else ["dataset"])[0]))
-    )
+            _rename(choice.inner, dataset_name_override)
+        nodes = _nodes(choice, trained_on, is_from_val, split, rooting, kwargs, val_fraction)
+    root = Path(str(next(iter(as_list(choice.inner.get("root"))), "")))
+    label = re.sub(r"[^\w.+-]+|^\.+", "_", label.strip() or dataset_name(root) or "dataset")
     resolution = str(kwargs.get("resolution") or "") or choice.resolution
     samples = EvalSamples(nodes, folder, label, modes, resolution, sample_stride, num_samples, overrides)
     len(samples)  # builds the dataset, so that whatever is wrong shows here

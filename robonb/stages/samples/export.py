@@ -6,8 +6,8 @@ __all__ = ['TABLE', 'ExportedSamples', 'export_samples']
 # %% ../../../nbs/lib/stages/samples/export.ipynb #7730e23a
 import inspect
 import json
-import math
 import re
+import tempfile
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -16,11 +16,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from ...core.cache import digest
+from ...core.cluster import on_cluster
 from ...core.collection import collection
 from ...core.errors import ParameterError, counted
-from ...core.parallel import parallel_map
+from ...core.parallel import in_parts, parallel_map
 from ...core.parameters import Count, Names, PathParameter, Typed, Unset, checked
 from ...core.remote import fetch, input_path
+from ...core.staging import explained
 from ...core.storage import local_path, read_json, walk_files, write_jsonl
 from ...formats.provenance import content_stamp
 from .collection import EvalSamples
@@ -79,16 +81,18 @@ def _export(
 ) -> ExportedSamples:
     windows = [reader.dataset for reader in samples.readers if isinstance(reader.dataset, ActionWindows)]
     origins, folder = [origin for one in windows for origin in one.dataset.origins], output / samples.label
+    with explained(Path(tempfile.gettempdir())):  # measuring takes a scratch file
+        normalisers = [one.normaliser for one in windows]
     # A config may hold secrets, so only a digest of it is recorded.
     nodes = [
-        {key: value for key, value in node.items() if key not in ("root", "cache_dir") or not windows}
+        {key: value for key, value in node.items() if key not in ("root", "cache_dir", "stats") or not windows}
         for node in samples.nodes
     ]
     settings = {
         "dataset": digest(json.dumps(nodes, default=lambda value: getattr(value, "__qualname__", type(value).__name__)))
     }
     settings |= {
-        "source": digest(*map(content_stamp, origins), *(one.normaliser for one in windows)),
+        "source": digest(*map(content_stamp, origins), *normalisers),
         "sample_overrides": digest(samples.overrides),
     }
     chosen = {"model_mode": samples.modes, "sample_stride": samples.stride, "num_samples": samples.most}
@@ -106,15 +110,7 @@ def _export(
         for one in windows:
             one.episodes_of(due).select_cameras(one.camera).fetched()
         # A stream must be read from its start, and a worker elsewhere must build the dataset for each part.
-        count = 1 if any(reader.is_stream for reader in samples.readers) else min(len(due), 64 if executor else 1024)
-        parts = (
-            [
-                due[start : start + math.ceil(len(due) / count)]
-                for start in range(0, len(due), math.ceil(len(due) / count))
-            ]
-            if due
-            else []
-        )
+        parts = in_parts(due, 1 if any(reader.is_stream for reader in samples.readers) else 64 if executor else 1024)
         parallel_map(
             partial(_write_part, samples, output),
             parts,
@@ -125,12 +121,13 @@ def _export(
             weight=len,
         )
         write_jsonl(folder / TABLE, ({"name": name} for name in samples.names))
-        statistics = windows[0].normaliser.source if windows else None
+        statistics = normalisers[0].source if windows else None
         files.finish({"samples": len(samples), "statistics": statistics})
     return ExportedSamples(output, samples, len(due) * len(samples.modes), statistics)
 
 # %% ../../../nbs/lib/stages/samples/export.ipynb #421d24d3
 @checked
+@on_cluster
 def export_samples(
     config_file: PathParameter | None = None,
     output_dir: PathParameter | None = None,
@@ -157,6 +154,7 @@ def export_samples(
     generated_dir: PathParameter | None = None,
     overwrite: bool = False,
     num_workers: Count | None = None,
+    cluster: str | None = None,
     executor: Executor | None = None,
 ) -> "ExportedSamples | Scores":
     "Write samples with their ground truth; or with the mode `vision`, score `generated_dir` against them."

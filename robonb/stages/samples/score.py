@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['all_frames', 'generated_videos', 'Scores', 'score_videos']
 
-# %% ../../../nbs/lib/stages/samples/score.ipynb #06954bc0
+# %% ../../../nbs/lib/stages/samples/score.ipynb #f24972e9
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
@@ -28,9 +28,11 @@ def all_frames(path: Path) -> Array:
 
 
 def generated_videos(generated_dir: Path, name: str) -> list[Path]:
-    "`<name>.mp4`, or else what is in the folder `<name>`."
+    "`<name>.mp4`, or else what is in the folder `<name>`, unless that is exported ground truth."
+    truth = {folder / VIDEO} if (folder := generated_dir / name).joinpath(ARGUMENTS).exists() else set()
+    others = sorted(set(folder.glob("[!.]*.mp4")) - truth)
     usual = [generated_dir / f"{name}.mp4", generated_dir / name / "vision.mp4"]
-    return [path for path in usual if path.exists()][:1] or sorted((generated_dir / name).glob("[!.]*.mp4"))
+    return [path for path in usual if path.exists()][:1] or others
 
 
 def _score(truth_dir: Path, generated_dir: Path, name: str) -> dict[str, Any]:

@@ -1,0 +1,18 @@
+"""Runs the named benchmarks, or all. Each writes its rows into the table in docs/performance.md."""
+
+import subprocess
+import sys
+
+for name in sys.argv[1:] or [
+    "clean",
+    "edit",
+    "inspecting",
+    "droid",
+    "oxe",
+    "port",
+    "frames",
+    "latents",
+    "samples",
+    "scale",
+]:
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
