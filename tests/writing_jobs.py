@@ -51,5 +51,5 @@ def outcome(output):
 
 def assert_same_outcome(output, expected):
     (files, latents), (expected_files, expected_latents) = outcome(output), outcome(expected)
-    assert files == expected_files and files
+    assert files and not files.items() ^ expected_files.items(), sorted(files.items() ^ expected_files.items())
     torch.testing.assert_close(latents, expected_latents, rtol=2**-7, atol=1e-3)

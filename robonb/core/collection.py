@@ -5,7 +5,6 @@ __all__ = ['RECORD', 'Collection', 'collection']
 
 # %% ../../nbs/lib/core/collection.ipynb #e3f9197a
 import json
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,10 +15,9 @@ from filelock import FileLock
 
 from .errors import OutputError
 from .staging import delete_only, explained
-from .storage import read_json, walk_files, write_json
+from .storage import is_temporary, read_json, remove_temporaries, walk_files, write_json
 
 RECORD, _LOCK = "robonb.json", ".lock"
-_TEMPORARY = re.compile(r"(.*/)?\.[0-9a-f]{32}(\.\w+)?")
 
 # %% ../../nbs/lib/core/collection.ipynb #447e54e0
 @dataclass(frozen=True)
@@ -33,9 +31,10 @@ class Collection:
     def keep_only(self, wanted: set[str]) -> None:
         "Delete the job's other files. What someone else put into the folder stays."
         names = set(walk_files(self.folder)) - wanted
-        delete_only(self.folder, [name for name in names if self.is_own(name) or _TEMPORARY.fullmatch(name)])
+        delete_only(self.folder, [name for name in names if self.is_own(name) or is_temporary(name)])
 
     def finish(self, outcome: Mapping[str, Any]) -> None:
+        remove_temporaries(self.folder.rglob(".*"))
         write_json(self.folder / RECORD, {**self.record, "outcome": outcome})
 
 
@@ -46,7 +45,7 @@ def _change(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
 
 def _stored_record(folder: Path, job: str) -> dict[str, Any]:
     if not (folder / RECORD).exists():
-        if not folder.exists() or all(name == _LOCK or _TEMPORARY.fullmatch(name) for name in walk_files(folder)):
+        if not folder.exists() or all(name == _LOCK or is_temporary(name) for name in walk_files(folder)):
             return {}
     elif (stored := read_json(folder / RECORD)).get("job") == job:
         return stored

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['PathLike', 'MIRRORS', 'MAX_TEXT_BYTES', 'is_url', 'local_path', 'expand_folders', 'read_path_list', 'is_mirrored',
            'is_placeholder', 'diagnose', 'reading', 'read_text', 'read_json', 'read_jsonl', 'inside', 'file_stamp',
-           'walk_files', 'atomic_file', 'write_jsonl', 'write_json']
+           'walk_files', 'atomic_file', 'is_temporary', 'remove_temporaries', 'write_jsonl', 'write_json']
 
 # %% ../../nbs/lib/core/storage.ipynb #8b435337
 import errno
@@ -183,6 +183,17 @@ def atomic_file(path: Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def is_temporary(name: str) -> bool:
+    "Whether a file is one that `atomic_file` was writing."
+    return bool(re.fullmatch(r"(.*/)?\.[0-9a-f]{32}(\.\w+)?", name))
+
+
+def remove_temporaries(paths: Iterable[Path]) -> None:
+    "Delete those of some files that a killed process left half written. The caller must hold their folder's lock."
+    for path in [path for path in paths if is_temporary(path.name)]:
+        path.unlink(missing_ok=True)
 
 
 def write_jsonl(path: Path, objects: Iterable[object], indent: int | None = None) -> None:

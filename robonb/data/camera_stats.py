@@ -4,7 +4,7 @@
 __all__ = ['CameraStats', 'measure_camera', 'trusted_camera_stats', 'pool_camera_stats']
 
 # %% ../../nbs/lib/data/camera_stats.ipynb #06954bc0
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,10 +52,14 @@ def _mixture_quantiles(knots: Array, weights: Array) -> Array:
     return grid[np.minimum(np.searchsorted(share, levels[1:-1]), len(grid) - 1)]
 
 
-def pool_camera_stats(episodes: Sequence[CameraStats], lengths: Sequence[int]) -> CameraStats:
+def pool_camera_stats(episodes: Iterable[CameraStats], lengths: Sequence[int]) -> CameraStats:
     "The statistics of a camera over all episodes."
-    names = [name for name in (*MOMENTS, *QUANTILES) if all(name in episode for episode in episodes)]
-    each = {name: np.array([episode[name] for episode in episodes])[..., 0, 0] for name in names}
+    names, rows, count = [*MOMENTS, *QUANTILES], [], 0
+    for episode in episodes:  # in one pass, since as nested lists they would not all fit in memory
+        names = names if "q50" in episode else list(MOMENTS)
+        rows.append(np.array([episode[name] for name in names]).reshape(len(names), -1))
+        count += episode["count"][0]
+    each = dict(zip(names, np.stack([row[: len(names)] for row in rows], axis=1), strict=True))
     weights = np.array(lengths) / sum(lengths)
     mean = weights @ each["mean"]
     spread = np.sqrt(weights @ (each["std"] ** 2 + (each["mean"] - mean) ** 2))
@@ -63,5 +67,4 @@ def pool_camera_stats(episodes: Sequence[CameraStats], lengths: Sequence[int]) -
     if "q50" in each:
         knots = np.stack([each[name] for name in ("min", *QUANTILES, "max")], axis=-1).swapaxes(0, 1)
         pooled |= zip(QUANTILES, np.array([_mixture_quantiles(channel, weights) for channel in knots]).T, strict=True)
-    count = sum(episode["count"][0] for episode in episodes)
     return {name: value.reshape(-1, 1, 1).tolist() for name, value in pooled.items()} | {"count": [count]}

@@ -29,7 +29,7 @@ def main():
             {path.relative_to(WORK / side) for path in (WORK / side).glob("*/*/*/*")} for side in ("ours", "theirs")
         )
         assert ours == theirs
-        wall, cpu, their_wall, their_cpu = np.median(runs, axis=0)
+        wall, _, their_wall, _ = np.median(runs, axis=0)
         row(
             f"{len(ours) // 7} samples at resolution {resolution}",
             f"{wall:.1f} s",

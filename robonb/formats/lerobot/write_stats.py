@@ -52,5 +52,5 @@ def dataset_stats(execution: Execution, scratch: Path) -> dict[str, Any]:
         return {name: {key: found[key] for key in _GROOT_STATS} for name, found in stats.items()}
     lengths = [len(one.episode) for one in plan.episodes]
     for camera in plan.dataset.cameras:
-        stats[camera] = pool_camera_stats([written.camera_stats[camera] for written in execution.written], lengths)
+        stats[camera] = pool_camera_stats((written.camera_stats[camera] for written in execution.written), lengths)
     return stats

@@ -97,6 +97,7 @@ class ShardTask:
 
     def run(self, path: Path) -> list[dict[str, Any]]:
         features, results = tfds_features(self.fields, images_as_bytes=True), list[dict[str, Any]]()
+        serializer = tfds.core.example_serializer.ExampleSerializer(features.get_serialized_info())
         with open(path, "wb") as file:
             for part in self.parts:
                 try:
@@ -107,7 +108,8 @@ class ShardTask:
                         raise
                     results.append({"damage": [error.code, str(error.path), error.cause, error.episode, error.camera]})
                     continue
-                file.writelines(framed(payload := features.serialize_example(example)))
+                message = serializer.get_tf_example(features.encode_example(example))
+                file.writelines(framed(payload := message.SerializeToString(deterministic=True)))
                 results.append({"bytes": len(payload), "timestamps": timestamps})
         return results
 

@@ -20,6 +20,7 @@ from ...core.parallel import parallel_map
 from ...core.parameters import Count, Names, PathParameter, Typed, checked
 from ...core.remote import input_path
 from ...core.staging import explained
+from ...core.storage import remove_temporaries
 from ...data.columns import colour_cameras
 from ...data.dataset import Dataset
 from ...data.episode import known_rate
@@ -202,6 +203,7 @@ def encode_latents(
             write = partial(write_latents_elsewhere, executor=executor) if executor else write_latents
             options: dict[str, Any] = {"device": device, "batch_memory_gb": batch_memory_gb, "workers": num_workers}
             write(missing, models=models, empty_path=root / EMPTY_EMBEDDING, **options)
+        remove_temporaries([*root.glob(".*"), *root.glob("meta/.*"), *(root / "latents").rglob(".*")])
         for path in unused:
             path.unlink(missing_ok=True)
         if dataset.format == "v3.0":
