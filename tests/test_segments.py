@@ -108,6 +108,7 @@ SAVED = {
     "excel": "\ufeff" + CLEAN.replace("\n", "\r\n") + ",,,\r\n",
     "old mac": CLEAN.replace("\n", "\r"),
     "semicolons": "Episode Index;Start Frame;End Frame;Action Text;\n\n0;0;9,0;lift, then turn;\n1;2;20;;\n",
+    "separator hint": "sep=,\r\n" + CLEAN,
     "tabs": "action_text\tEND_FRAME\tstart_frame\tepisode_index\nlift, then turn \t9.0\t0\t0\n\t20\t2\t1",
     "spaces": ' episode_index , start_frame, end_frame, action_text\n 0, 0, 9, "lift, then turn"\n1, 2, 20\n',
     "jsonl": "\ufeff" + "\r\n\r\n".join(map(json.dumps, LINES)),
@@ -135,6 +136,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, dataset, name):
     ("text", "message"),
     [
         (CLEAN.replace('"', ""), "line 2 has more cells"),
+        ("Monday\n" + CLEAN, r"header \(Monday\); the first row must name the columns"),
         (CLEAN.replace('turn"', "turn"), "Cannot read"),
         (CLEAN.replace("2,20", "2,21"), "episode 1, frames 2 to 21: the episode has 20 frames"),
         (CLEAN.replace("2,20", "2,2"), "episode 1, frames 2 to 2: it is empty"),
@@ -147,7 +149,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, dataset, name):
         ('{"episode_index": 0}\n{oops', "line 2"),
         ("[" * 100_000, "Cannot read"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_file_is_named_with_its_cause(tmp_path, dataset, text, message):
     (tmp_path / "segments.csv").write_text(text)

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from .errors import DamagedError, ParameterError
+from .errors import DamagedError, ParameterError, some
 from .storage import read_text
 
 Record = tuple[str, dict[str, Any]]  # where it stands, and its values
@@ -24,6 +24,7 @@ def tidy_keys(values: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _csv_records(text: str) -> Iterator[tuple[int, Any]]:
+    text = re.sub(r"\Asep=.", "", text)  # a hint to Excel; the line stays, so that the others keep their numbers
     header = next((line for line in text.splitlines() if line.strip(" \t,;")), "")
     reader = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=header.count), skipinitialspace=True, strict=True)
     rows = (cells for row in reader if any(cells := [cell.strip() for cell in row]))
@@ -34,7 +35,10 @@ def _csv_records(text: str) -> Iterator[tuple[int, Any]]:
         raise ValueError("two columns have the same name")
     for cells in rows:
         if any(cells[len(names) :]):
-            raise ValueError(f"line {reader.line_num} has more cells than the header; quote a text that holds a comma")
+            raise ValueError(
+                f"line {reader.line_num} has more cells than the header ({some(names, 8)}); "
+                "the first row must name the columns, and a text that holds a comma must be quoted"
+            )
         yield reader.line_num, dict(zip(names, cells, strict=False))
 
 
