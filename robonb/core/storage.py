@@ -141,7 +141,9 @@ def read_json(path: Path, limit: int = MAX_TEXT_BYTES) -> dict[str, Any]:
 def read_jsonl(path: Path) -> Iterator[dict[str, Any]]:
     "The object on each line that is not blank."
     with reading(path), open(path, encoding="utf-8-sig") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_TEXT_BYTES), ""), 1):
+        for number, line in enumerate(iter(lambda: file.readline(MAX_TEXT_BYTES + 1), ""), 1):
+            if len(line) > MAX_TEXT_BYTES:
+                raise DamagedError("too-large", path, f"line {number} is over the limit of {MAX_TEXT_BYTES >> 20} MiB")
             try:
                 if line.strip():
                     yield _json_object(line)

@@ -43,12 +43,16 @@ def short_episodes(random, episode):
     return 400, [range(trimmed), *place_dropouts(random, 400, 3, trimmed, longest=40)]
 
 
+def one_episode(random, episode):
+    return short_episodes(random, episode)
+
+
 def recording(shape):
-    """30 episodes over 6 different videos, each with its own dropouts."""
+    """One episode, or 30 over 6 different videos, each with its own dropouts."""
     root, random, takes = WORK / shape.__name__, np.random.default_rng(0), []
     if (root / "meta/info.json").exists():
         return root
-    for episode in range(30):
+    for episode in range(1 if shape is one_episode else 30):
         length, dropouts = shape(random, episode)
         clip = episode // 3 % 6
         if not (video := WORK / f"clip-{length}-{clip}.mp4").exists():
@@ -97,3 +101,4 @@ def compare(shape):
 if __name__ == "__main__":
     compare(long_episodes)
     compare(short_episodes)
+    compare(one_episode)
