@@ -108,7 +108,7 @@ def comes_to_show(player, numbers):
     """A frame is painted a moment after its seek has ended, so the screen is given time to catch up."""
     deadline = time.monotonic() + 10
     while (shown := numbers_on_screen(player, len(numbers))) != numbers:
-        assert time.monotonic() < deadline, f"{shown} is shown, not {numbers}"
+        assert time.monotonic() < deadline, f"{shown} is shown, not {numbers}, at: {player.inner_text()}"
     return True
 
 

@@ -57,6 +57,20 @@ for (const player of document.querySelectorAll(".robonb-player[data-clock]")) {
   for (const rate of [0.25, 0.5, 1, 2, 4, 16]) speed.add(new Option(rate + "x", rate, false, rate === 1));
   const readout = add(bar, "span", "readout", "margin-left:6px;font-variant-numeric:tabular-nums");
 
+  // Chromium now and then leaves the old frame on screen after a seek, so a paused frame is drawn over it.
+  const still = add(cameras, "canvas", "still", "position:absolute;inset:0;width:100%;height:100%;pointer-events:none");
+  video.after(still);
+  const paint = () => {
+    still.hidden = !video.paused || !video.videoWidth;
+    if (still.hidden) return;
+    Object.assign(still, {width: video.videoWidth, height: video.videoHeight}).getContext("2d").drawImage(video, 0, 0);
+  };
+  const paintEach = () => {
+    paint();
+    video.requestVideoFrameCallback?.(paintEach);
+  };
+  paintEach();
+
   const shownAt = frame => Math.max(0, frames.findLastIndex(shown => shown <= frame));
   const current = () => shownAt(start + video.currentTime * fps + 0.001);
   const draw = () => {
@@ -66,6 +80,7 @@ for (const player of document.querySelectorAll(".robonb-player[data-clock]")) {
     readout.style.color = cut ? colour : "";
     video.style.outline = cut ? "4px solid " + colour : "";
     play.textContent = video.paused ? "Play" : "Pause";
+    paint();
   };
   const seek = position => {
     video.pause();
