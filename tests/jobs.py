@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import subprocess
 import sys
 import termios
@@ -37,4 +38,4 @@ def shown_as(outputs, media_type):
 
 
 def last_line(shown):
-    return shown.strip().splitlines()[-1]
+    return re.sub(r"\x1b\[[\d;]*m", "", shown).strip().splitlines()[-1]  # Python 3.13 colours its tracebacks
