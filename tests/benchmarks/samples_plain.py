@@ -18,7 +18,7 @@ before, start = os.times(), time.perf_counter()
 fps = json.loads(Path(root, "meta/info.json").read_text())["fps"]
 deltas = {camera: [at / fps for at in range(17)], "action": [at / fps for at in range(16)]}
 dataset = LeRobotDataset("local/x", root=root, delta_timestamps=deltas, video_backend="torchcodec", return_uint8=True)
-low, high = (dataset.meta.stats["action"][name] for name in ("q01", "q99"))
+low, high = np.quantile(dataset.hf_dataset.with_format("numpy")["action"][:], [0.01, 0.99], axis=0)
 rows = [row for one in dataset.meta.episodes for row in range(one["dataset_from_index"], one["dataset_to_index"] - 16)]
 for mode in ("forward_dynamics", "inverse_dynamics", "policy"):
     for index in range(0, len(rows), int(stride)):
