@@ -91,9 +91,13 @@ WAN21 = {
 @pytest.mark.parametrize(("config", "factor"), [({}, 16), (WAN21, 8)])
 def test_batched_encoding_equals_the_libraries_one_at_a_time(tmp_path, monkeypatch, config, factor):
     model, batches, run = tiny_wan(tmp_path / "wan", **config), [], models.VideoEncoder.encode
-    monkeypatch.setattr(
-        models.VideoEncoder, "encode", lambda self, frames: batches.append(len(frames)) or run(self, frames)
-    )
+
+    def counting(self, pieces):
+        [frames] = pieces
+        batches.append(len(frames))
+        return run(self, [frames])
+
+    monkeypatch.setattr(models.VideoEncoder, "encode", counting)
     tasks = ["Lift  it &amp;amp; turn", "a" * 600, "x"]
     root = numbered_dataset(
         tmp_path / "in", [21, 17, 18, 6], tasks, cameras=[CAMERA, WRIST], info={"chunks_size": 1000}
@@ -242,16 +246,30 @@ def test_each_text_is_encoded_once_and_a_batch_that_does_not_fit_is_halved(tmp_p
     texts, embed, run = [], pipeline.embed_texts, models.VideoEncoder.encode
     monkeypatch.setattr(pipeline, "embed_texts", lambda *given: texts.extend(given[1]) or embed(*given))
 
-    def small_device(self, frames):
+    def small_device(self, pieces):
+        [frames] = pieces
         if len(frames) > 2:
             raise torch.OutOfMemoryError
-        return run(self, frames)
+        return run(self, [frames])
 
     whole = [torch.load(file.path)["latent"] for file in encode(numbered_dataset(tmp_path / "a", [20] * 5)).files]
     assert sorted(texts) == ["", "pick", "place"]
     monkeypatch.setattr(models.VideoEncoder, "encode", small_device)
     halved = [torch.load(file.path)["latent"] for file in encode(numbered_dataset(tmp_path / "b", [20] * 5)).files]
     torch.testing.assert_close(halved, whole, rtol=2**-7, atol=1e-4)
+
+
+@pytest.mark.parametrize("frames_in_memory", [4, 9, 16])
+def test_a_clip_too_long_for_memory_is_encoded_in_pieces(tmp_path, encode, monkeypatch, frames_in_memory):
+    [whole] = encode(numbered_dataset(tmp_path / "a", [100])).files
+    sizes, run = [], models.VideoEncoder.encode
+    monkeypatch.setattr(pipeline, "HOST_BYTES", frames_in_memory * 3 * whole.size[0] * whole.size[1])
+    monkeypatch.setattr(
+        models.VideoEncoder, "encode", lambda self, pieces: run(self, (sizes.append(p.shape[1]) or p for p in pieces))
+    )
+    [pieced] = encode(numbered_dataset(tmp_path / "b", [100])).files
+    assert sum(sizes) == 33 and max(sizes) <= frames_in_memory + 1
+    assert torch.equal(torch.load(pieced.path)["latent"], torch.load(whole.path)["latent"])
 
 
 def test_random_weights_never_stand_in(tmp_path, encode, model):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .errors import ParameterError
+from .errors import ParameterError, one_line
 from .remote import fetch, input_path
 from .storage import PathLike, is_url, local_path
 
@@ -36,4 +36,4 @@ def loading(model: PathLike) -> Iterator[str]:
     try:
         yield source
     except (OSError, ValueError, RuntimeError) as error:
-        raise ParameterError(f"Cannot load the model {source}: {' '.join(str(error).split())[:300]}") from None
+        raise ParameterError(f"Cannot load the model {source}: {one_line(error, 300)}") from None

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['Arguments', 'Returned', 'Typed', 'Unset', 'PathParameter', 'PathsParameter', 'Names', 'Count', 'ImageSize', 'Before',
-           'checked', 'job_arguments']
+           'checked', 'with_options_of', 'job_arguments']
 
 # %% ../../nbs/lib/core/parameters.ipynb #666c71e1
 import ast
@@ -122,6 +122,21 @@ def checked(function: Callable[Arguments, Returned]) -> Callable[Arguments, Retu
             return function(*bound.args, **bound.kwargs)
 
     return call
+
+# %% ../../nbs/lib/core/parameters.ipynb #8f3e1f0e
+def with_options_of(
+    other: Callable[..., Any],
+) -> Callable[[Callable[Arguments, Returned]], Callable[Arguments, Returned]]:
+    "In a function's signature, put the parameters of `other` in the place of `**options`."
+
+    def declare(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+        signature = inspect.signature(function)
+        *own, _ = signature.parameters.values()
+        theirs = [one for name, one in inspect.signature(other).parameters.items() if name not in signature.parameters]
+        function.__signature__ = signature.replace(parameters=[*own, *theirs])  # type: ignore[attr-defined]
+        return function
+
+    return declare
 
 # %% ../../nbs/lib/core/parameters.ipynb #f9c3829e
 def job_arguments(function: Callable[..., Any], namespace: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import DamagedError, ParameterError, some
-from .storage import read_text
+from .storage import numbered_jsonl, read_text
 
 Record = tuple[str, dict[str, Any]]  # where it stands, and its values
 
@@ -42,22 +42,14 @@ def _csv_records(text: str) -> Iterator[tuple[int, Any]]:
         yield reader.line_num, dict(zip(names, cells, strict=False))
 
 
-def _json_records(text: str) -> Iterator[tuple[int, Any]]:
-    if text.lstrip().startswith("["):
-        yield from enumerate(json.loads(text), 1)
-        return
-    for number, line in enumerate(text.split("\n"), 1):
-        try:
-            yield from [(number, json.loads(line))] if line.strip() else []
-        except json.JSONDecodeError as error:
-            raise ValueError(f"line {number}: {error.msg}") from None
-
-
 def read_records(path: Path) -> list[Record]:
     "The rows of a CSV file, or the objects of a JSON or JSONL file."
     try:
         text = read_text(path)
-        found = list(_json_records(text) if text.lstrip().startswith(("{", "[")) else _csv_records(text))
+        if text.lstrip().startswith("["):
+            found = list(enumerate(json.loads(text), 1))
+        else:
+            found = list(numbered_jsonl(path) if text.lstrip().startswith("{") else _csv_records(text))
     except DamagedError as error:
         raise ParameterError(f"Cannot read {error}") from None
     except (ValueError, csv.Error, RecursionError) as error:

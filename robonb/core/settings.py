@@ -8,7 +8,7 @@ import configparser
 import os
 from pathlib import Path
 
-from .errors import ParameterError
+from .errors import ParameterError, one_line
 from .storage import PathLike, local_path
 
 # %% ../../nbs/lib/core/settings.ipynb #5620d9bd
@@ -21,7 +21,7 @@ def _setting(name: str) -> tuple[str, Path]:
             try:
                 settings.read(file, "utf-8-sig")
             except (configparser.Error, UnicodeError) as error:
-                raise ParameterError(f"Cannot read {file}: {' '.join(str(error).split())}") from None
+                raise ParameterError(f"Cannot read {file}: {one_line(error, 300)}") from None
             return settings.get("robonb", name, fallback=""), file
     return "", here
 

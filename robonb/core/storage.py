@@ -2,8 +2,8 @@
 
 # %% auto #0
 __all__ = ['PathLike', 'MIRRORS', 'MAX_TEXT_BYTES', 'is_url', 'local_path', 'expand_folders', 'read_path_list', 'is_mirrored',
-           'is_placeholder', 'diagnose', 'reading', 'read_text', 'read_json', 'read_jsonl', 'inside', 'file_stamp',
-           'walk_files', 'atomic_file', 'is_temporary', 'remove_temporaries', 'write_jsonl', 'write_json']
+           'is_placeholder', 'diagnose', 'reading', 'read_text', 'read_json', 'read_jsonl', 'numbered_jsonl', 'inside',
+           'file_stamp', 'walk_files', 'atomic_file', 'is_temporary', 'remove_temporaries', 'write_jsonl', 'write_json']
 
 # %% ../../nbs/lib/core/storage.ipynb #8b435337
 import errno
@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .errors import DamagedError, ParameterError, RobonbError
+from .errors import DamagedError, ParameterError, RobonbError, one_line
 
 PathLike = str | os.PathLike[str]
 MIRRORS = "robonb-mirrors"  # the folder of the cache in which buckets are mirrored
@@ -97,7 +97,7 @@ def diagnose(path: Path, error: Exception) -> tuple[str, str]:
         return "no-parquet-footer", "the parquet file has no footer; its recording or copy was interrupted"
     if isinstance(error, UnicodeError):
         return "unreadable-file", "the file is not UTF-8 text; save it as UTF-8"
-    return "unreadable-file", f"the file is damaged ({' '.join(str(error).split())[:200]})"
+    return "unreadable-file", f"the file is damaged ({one_line(error)})"
 
 
 @contextmanager
@@ -140,13 +140,18 @@ def read_json(path: Path, limit: int = MAX_TEXT_BYTES) -> dict[str, Any]:
 
 def read_jsonl(path: Path) -> Iterator[dict[str, Any]]:
     "The object on each line that is not blank."
+    return (value for _, value in numbered_jsonl(path))
+
+
+def numbered_jsonl(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    "The same, each with the number of its line."
     with reading(path), open(path, encoding="utf-8-sig") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_TEXT_BYTES + 1), ""), 1):
             if len(line) > MAX_TEXT_BYTES:
                 raise DamagedError("too-large", path, f"line {number} is over the limit of {MAX_TEXT_BYTES >> 20} MiB")
             try:
                 if line.strip():
-                    yield _json_object(line)
+                    yield number, _json_object(line)
             except ValueError as error:
                 raise ValueError(f"line {number}: {getattr(error, 'msg', error)}") from None
 

@@ -32,7 +32,8 @@ def find_action_keys(
 
 # %% ../../nbs/lib/data/actions.ipynb #15ee22ca
 def _checked_rule(name: str, rule: str | Sequence[str], features: Features) -> Rule:
-    rules, width = [rule] if isinstance(rule, str) else list(rule), math.prod(features[name]["shape"])
+    rules = [rule] if isinstance(rule, str) else list(rule)
+    width = math.prod(features[name]["shape"])
     refuse_unknown(rules, RULES, "rule")
     if not isinstance(rule, str) and len(rules) != width:
         raise ParameterError(f"{name} has {width} dimensions, but {len(rules)} rules were given.")

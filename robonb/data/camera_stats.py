@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .stats import MOMENTS, QUANTILES, describe
+from .stats import MOMENTS, QUANTILES, describe, pooled
 from ..media.ranges import Array
 
 CameraStats = dict[str, Any]  # nested lists, as stored
@@ -20,9 +20,8 @@ def measure_camera(pictures: Array) -> CameraStats:
     stride = max(1, max(pictures.shape[1:3]) // 150)
     stats = describe(pictures[:, ::stride, ::stride].reshape(-1, pictures.shape[3]).T)
     scale = 255 if pictures.shape[3] == 3 else 1
-    return {name: (value / scale).reshape(-1, 1, 1).tolist() for name, value in stats.items()} | {
-        "count": [len(pictures)]
-    }
+    stored = {name: (value / scale).reshape(-1, 1, 1).tolist() for name, value in stats.items()}
+    return stored | {"count": [len(pictures)]}
 
 # %% ../../nbs/lib/data/camera_stats.ipynb #4347fa8e
 def trusted_camera_stats(stored: Mapping[str, Any] | None, is_depth: bool) -> CameraStats | None:
@@ -60,11 +59,8 @@ def pool_camera_stats(episodes: Iterable[CameraStats], lengths: Sequence[int]) -
         rows.append(np.array([episode[name] for name in names]).reshape(len(names), -1))
         count += episode["count"][0]
     each = dict(zip(names, np.stack([row[: len(names)] for row in rows], axis=1), strict=True))
-    weights = np.array(lengths) / sum(lengths)
-    mean = weights @ each["mean"]
-    spread = np.sqrt(weights @ (each["std"] ** 2 + (each["mean"] - mean) ** 2))
-    pooled = {"min": each["min"].min(axis=0), "max": each["max"].max(axis=0), "mean": mean, "std": spread}
+    whole, weights = pooled(each, lengths), np.array(lengths) / sum(lengths)
     if "q50" in each:
         knots = np.stack([each[name] for name in ("min", *QUANTILES, "max")], axis=-1).swapaxes(0, 1)
-        pooled |= zip(QUANTILES, np.array([_mixture_quantiles(channel, weights) for channel in knots]).T, strict=True)
-    return {name: value.reshape(-1, 1, 1).tolist() for name, value in pooled.items()} | {"count": [count]}
+        whole |= zip(QUANTILES, np.array([_mixture_quantiles(channel, weights) for channel in knots]).T, strict=True)
+    return {name: value.reshape(-1, 1, 1).tolist() for name, value in whole.items()} | {"count": [count]}

@@ -2,16 +2,17 @@
 
 # %% auto #0
 __all__ = ['Feature', 'Features', 'BOOKKEEPING', 'STATE', 'ACTION', 'CAMERA_DTYPES', 'NUMERIC_DTYPES', 'plain', 'numpy_dtype',
-           'unnest', 'nest', 'to_numpy', 'from_numpy', 'is_numeric', 'is_map', 'signal_columns', 'dimension_names',
-           'modality_camera', 'colour_cameras', 'picture_shape']
+           'unnest', 'nest', 'to_numpy', 'side_by_side', 'from_numpy', 'is_numeric', 'is_map', 'signal_columns',
+           'dimension_names', 'modality_camera', 'camera_names', 'short_name', 'colour_cameras', 'picture_shape']
 
 # %% ../../nbs/lib/data/columns.ipynb #a39d6bf2
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import DTypeLike
 
 from ..media.cameras import DepthScale
 from ..media.ranges import Array
@@ -88,6 +89,11 @@ def to_numpy(column: pa.Array | pa.ChunkedArray) -> Array:
     return _flat_numpy(values).reshape(len(column), *shape)
 
 
+def side_by_side(columns: Iterable[pa.Array | pa.ChunkedArray], dtype: DTypeLike) -> Array:
+    "Numeric columns as one `[frames, dimensions]`."
+    return np.hstack([to_numpy(column).reshape(len(column), -1) for column in columns], dtype=dtype, casting="unsafe")
+
+
 def from_numpy(array: Array) -> pa.Array:
     "The inverse of `to_numpy`."
     return nest(pa.array(array.reshape(math.prod(array.shape))), array.shape[1:] or (1,))
@@ -126,12 +132,19 @@ def modality_camera(name: str, view: Mapping[str, Any]) -> str:
     return str(view.get("original_key") or f"observation.images.{name}")
 
 
+def camera_names(features: Features) -> list[str]:
+    return [name for name, feature in features.items() if feature["dtype"] in CAMERA_DTYPES]
+
+
+def short_name(camera: str) -> str:
+    "A camera's name without the prefix that its format gives to all of them."
+    return camera.removeprefix("observation.").removeprefix("images.")
+
+
 def colour_cameras(features: Features) -> list[str]:
     "The cameras that are not depth or grey."
-    cameras = {name: feature for name, feature in features.items() if feature["dtype"] in CAMERA_DTYPES}
-    return [
-        name for name, feature in cameras.items() if picture_shape(feature)[2:] == (3,) and not DepthScale.of(feature)
-    ]
+    with_three = [name for name in camera_names(features) if picture_shape(features[name])[2:] == (3,)]
+    return [name for name in with_three if not DepthScale.of(features[name])]
 
 
 def picture_shape(feature: Feature) -> tuple[int, ...]:

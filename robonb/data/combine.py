@@ -13,7 +13,16 @@ import numpy as np
 import pyarrow as pa
 
 from ..core.errors import Note, ParameterError, refuse_unknown
-from .columns import ACTION, STATE, Feature, Features, dimension_names, from_numpy, signal_columns, to_numpy
+from robonb.data.columns import (
+    ACTION,
+    STATE,
+    Feature,
+    Features,
+    dimension_names,
+    from_numpy,
+    side_by_side,
+    signal_columns,
+)
 from .dataset import Dataset
 from .episode import Episode
 from .source import Recording, TableSource
@@ -54,8 +63,8 @@ class JoinedTable(_Forwarding):
         table = self.stored.read(needed)
         made = {name: table[name] for name in table.column_names}
         for name, keys in ((name, keys) for name, keys in self.sources.items() if not columns or name in columns):
-            parts = [to_numpy(table[key]).reshape(len(table), -1) for key in keys]
-            made[name] = from_numpy(np.hstack(parts).astype(np.float32)) if name in (STATE, ACTION) else table[keys[0]]
+            parts = [table[key] for key in keys]
+            made[name] = from_numpy(side_by_side(parts, np.float32)) if name in (STATE, ACTION) else parts[0]
         return pa.table({name: made[name] for name in columns or made})
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..core.errors import counted, some, summarise
 from ..core.markup import Html, facts
-from .columns import BOOKKEEPING, CAMERA_DTYPES, Feature, Features, picture_shape
+from .columns import BOOKKEEPING, CAMERA_DTYPES, Feature, Features, picture_shape, short_name
 
 if TYPE_CHECKING:
     from robonb.data.dataset import Dataset
@@ -34,7 +34,7 @@ def _contents(features: Features) -> dict[str, str]:
     cameras, columns = [], []
     for name, feature in features.items():
         if feature["dtype"] in CAMERA_DTYPES:
-            cameras.append(f"{name.removeprefix('observation.images.')} ({camera_summary(feature)})")
+            cameras.append(f"{short_name(name)} ({camera_summary(feature)})")
         elif name not in BOOKKEEPING:
             columns.append(f"{name} {list(feature['shape'])}")
     return {"cameras": some(cameras, 8), "columns": some(columns, 6)}
@@ -43,7 +43,8 @@ def _contents(features: Features) -> dict[str, str]:
 def _left_out(dataset: "Dataset", read: bool) -> str:
     stored = sum(len(origin.recordings) for origin in dataset.origins)
     used = {id(episode.recording): episode.recording.length for episode in dataset} if read else {}
-    episodes, frames = stored - len(used if read else dataset), sum(used.values()) - (read and dataset.total_frames)
+    episodes = stored - len(used if read else dataset)
+    frames = sum(used.values()) - (read and dataset.total_frames)
     parts = []
     if episodes > 0:
         parts.append(f"{episodes:,} of {counted(stored, 'stored episode')}")
@@ -62,9 +63,8 @@ def describe_dataset(dataset: "Dataset", read: bool = False) -> Html:
     episodes = list(dataset) if read else []
     tasks = Counter(task for episode in episodes for task in episode.tasks)
     discarded = sum(episode.recording.discarded for episode in episodes)
-    extent = (
-        f", {_extent(dataset.total_frames, dataset.fps)}" if read else f" at {dataset.fps:g} fps" if dataset.fps else ""
-    )
+    rate = f" at {dataset.fps:g} fps" if dataset.fps else ""
+    extent = f", {_extent(dataset.total_frames, dataset.fps)}" if read else rate
     return facts(
         f"{dataset.name}: {counted(len(dataset), 'episode')}{extent}",
         {

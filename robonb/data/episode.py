@@ -15,7 +15,7 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from ..core.errors import DamagedError, ParameterError, located, refuse_unknown
-from .columns import CAMERA_DTYPES, Features, to_numpy
+from .columns import CAMERA_DTYPES, Features, camera_names, to_numpy
 from .source import Recording
 from .spans import Span, remap_spans
 from .steps import Keep, Rule, Thin, apply_steps, kept_rows, unbroken_pieces
@@ -51,7 +51,7 @@ def known_rate(fps: float | None) -> float:
 
 def camera_named(features: Features, name: str) -> str:
     "A camera's full name, given that or its last part."
-    cameras = [key for key, feature in features.items() if feature["dtype"] in CAMERA_DTYPES]
+    cameras = camera_names(features)
     matches = [camera for camera in cameras if camera.endswith(f".{name}")]
     name = matches[0] if len(matches) == 1 and name not in cameras else name
     refuse_unknown([name], cameras, "camera")
@@ -114,7 +114,7 @@ class Episode:
 
     @property
     def cameras(self) -> list[str]:
-        return [name for name, feature in self.features.items() if feature["dtype"] in CAMERA_DTYPES]
+        return camera_names(self.features)
 
     @property
     def columns(self) -> list[str]:

@@ -11,11 +11,10 @@ from contextlib import suppress
 from typing import Literal, get_args
 
 import numpy as np
-import pyarrow as pa
 
 from ..core.errors import DamagedError, ParameterError, refuse_unknown
 from .actions import find_action_keys
-from .columns import is_numeric, to_numpy
+from .columns import is_numeric, side_by_side
 from .episode import Episode, known_rate
 from .lazy import glimpse
 from .source import Origin
@@ -70,16 +69,12 @@ def idle_mask(
             idle[head + pause.start + 1 + margin : max(0, head + pause.stop - 1 - margin)] = True
     return idle
 
-# %% ../../nbs/lib/data/idle.ipynb #f0feab93
-def _matrix(table: pa.Table) -> Array:
-    return np.hstack([to_numpy(column).reshape(len(table), -1) for column in table.columns], dtype=np.float64)
-
-
+# %% ../../nbs/lib/data/idle.ipynb #e1d10883
 def _measure(origin: Origin, column: str) -> tuple[Array, Array]:
     samples, jitters = [], []
     for at in spread(glimpse(origin.recordings), 200):
         with suppress(DamagedError):  # whoever needs that episode will hear of it
-            signals = _matrix(origin.recordings[at].table().read([column]))
+            signals = side_by_side(origin.recordings[at].table().read([column]).columns, np.float64)
             samples.append(signals[spread(len(signals), 100)])
             jitter = np.abs(np.diff(np.nan_to_num(signals, posinf=0, neginf=0), 2, axis=0))
             jitters += [jitter[10 * window : 10 * window + 10].mean(axis=0) for window in spread(len(jitter) // 10, 20)]
@@ -127,7 +122,7 @@ def idle_frames(
         name for name in ("next.reward", "next.success") if name in numeric
     ]
     columns = list(dict.fromkeys([*find_action_keys(episode.features, origin.modality, action_keys), *watched]))
-    signals = _matrix(episode.table(columns))
+    signals = side_by_side(episode.table(columns).columns, np.float64)
     fps = known_rate(episode.fps)
     frames = round(margin * fps), max(2, round(SHORTEST_PAUSE * fps))
     return idle_mask(signals, tolerances(origin, columns, threshold), where, *frames)

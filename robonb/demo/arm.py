@@ -42,7 +42,8 @@ def pick_and_place(length: int, block_x: float) -> Motion:
     x, y, grip = (
         np.interp(eased, np.arange(len(times)), track) for track in (*np.transpose(stops), [0] * 4 + [1] * 4 + [0] * 3)
     )
-    wrist, carried = np.stack([x, y], axis=1), np.clip(np.arange(length), *np.searchsorted(progress, [4, 7]))
+    wrist = np.stack([x, y], axis=1)
+    carried = np.clip(np.arange(length), *np.searchsorted(progress, [4, 7]))
     return Motion(wrist, grip, wrist[carried] + [0, 44])
 
 # %% ../../nbs/lib/demo/arm.ipynb #484b9c8a

@@ -83,7 +83,8 @@ def _camera_feature(path: Path, fps: float) -> dict[str, Any]:
 def record(root: Path, takes: Sequence[Take], fps: float, info: Mapping[str, Any] | None = None) -> Path:
     "Write the takes as a v2.1 recording, with `info` added to its info.json."
     data_path, video_path = STANDARD_PATHS["v2.1"]
-    tasks, firsts = list(dict.fromkeys(take.task for take in takes)), np.cumsum([0, *map(len, takes)])
+    tasks = list(dict.fromkeys(take.task for take in takes))
+    firsts = np.cumsum([0, *map(len, takes)])
 
     def file(template: str, number: int, camera: str = "") -> Path:
         path = root / template.format(episode_chunk=number // 1000, episode_index=number, video_key=camera)

@@ -91,7 +91,8 @@ def record_teleop(root: Path, takes: Sequence[Take], discarded: Sequence[int] = 
 
 # %% ../../nbs/lib/demo/teleop.ipynb #53896eca
 def _arm_take(seed: int, length: int, colour: str, dropouts: Sequence[range] = (), planner: range = range(0)) -> Take:
-    motion, columns = pick_and_place(length, block_x=280 + 17 * seed), teleop_columns(length, seed, dropouts, planner)
+    motion = pick_and_place(length, block_x=280 + 17 * seed)
+    columns = teleop_columns(length, seed, dropouts, planner)
     columns["action.wbc"][:, 29:31], columns["action.wbc"][:, 36] = motion.angles, motion.grip  # right arm and hand
     columns["observation.state"] = columns["action.wbc"][np.maximum(np.arange(length) - 3, 0)]  # it follows with a lag
     shade = {"red": "#d1372b", "blue": "#2b6fd1"}[colour]

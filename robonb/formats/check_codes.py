@@ -195,7 +195,8 @@ def collecting(defects: list[Defect], episode: int | None = None, camera: str | 
     try:
         yield
     except DamagedError as error:
-        error.episode, error.camera = error.episode if episode is None else episode, camera or error.camera
+        error.episode = error.episode if episode is None else episode
+        error.camera = camera or error.camera
         defects.append(Defect.of(error))
     except ParameterError:
         raise

@@ -57,10 +57,8 @@ class Writer:
 
         members = dataset.fetched().indexed(self.workers, self.executor).members
         results = parallel_map(attempt, members, workers=self.workers, label="Checking")
-        found, skipped = (
-            [one for one in results if not isinstance(one, Skipped)],
-            [one for one in results if isinstance(one, Skipped)],
-        )
+        found = [one for one in results if not isinstance(one, Skipped)]
+        skipped = [one for one in results if isinstance(one, Skipped)]
         require_episodes(found, skipped)
         return found, skipped
 

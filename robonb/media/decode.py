@@ -108,7 +108,8 @@ def rgb_frames(
     with _borrowed((index.format, height, width), VideoReformatter) as converter:
         for frame in decode(index, frames, threads):
             if raw:  # nearest neighbour: a blend of two depths is a surface that is not there
-                rows, columns = np.arange(height) * frame.height // height, np.arange(width) * frame.width // width
+                rows = np.arange(height) * frame.height // height
+                columns = np.arange(width) * frame.width // width
                 yield frame.to_ndarray()[np.ix_(rows, columns)][..., None]
             else:
                 yield converter.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()

@@ -125,10 +125,8 @@ def converted(
     "Frames of any format in the size, the pixel format, the matrix and the levels of `target`."
     converter, picture = VideoReformatter(), (target.width, target.height, target.pix_fmt)
     for frame in frames:
-        matrices, levels = (
-            (_matrix(frame.colorspace), _matrix(target.colorspace)),
-            (frame.color_range, target.color_range),
-        )
+        matrices = (_matrix(frame.colorspace), _matrix(target.colorspace))
+        levels = (frame.color_range, target.color_range)
         yield converter.reformat(frame, *picture, *matrices, scaling, *levels, threads=1)
 
 

@@ -37,7 +37,8 @@ def copy_mask(index: VideoIndex, frames: Array) -> Array:
         return copied
     starts, ends, at = np.flatnonzero(index.clean), np.flatnonzero(index.closed), 0
     for run in runs(frames):
-        first, last = starts[np.searchsorted(starts, run.start)], ends[np.searchsorted(ends, run.stop, "right") - 1]
+        first = starts[np.searchsorted(starts, run.start)]
+        last = ends[np.searchsorted(ends, run.stop, "right") - 1]
         if first < last:
             copied[at + first - run.start : at + last - run.start] = True
         at += len(run)
@@ -60,7 +61,8 @@ class _Splice:
 
     def attempt(self, copied: Array, path: Path, scratch: Path) -> str | None:
         "Write the clip and return what is wrong with it, if anything."
-        pieces, fingerprint = self.pieces(copied), Fingerprinter(self.target.height, self.target.width)
+        pieces = self.pieces(copied)
+        fingerprint = Fingerprinter(self.target.height, self.target.width)
         checked = set(frames_to_check([piece.start for piece in pieces], len(copied)))
         expected: dict[int, Fingerprint] = {}
 

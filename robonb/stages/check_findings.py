@@ -37,7 +37,8 @@ def fixing_call(found: Inspection, defects: Sequence[Defect] = (), version: str 
     fatal = any(one.kind.remedy == "skip" and one.episode is None for one in defects)
     if not found.origin or not found.rewritable or fatal or len(lost_episodes(defects)) >= len(found.origin.recordings):
         return None
-    stem, written_as = version.replace(".", "") if version else "fixed", version or found.origin.format
+    stem = version.replace(".", "") if version else "fixed"
+    written_as = version or found.origin.format
     suffixes = itertools.chain([stem], (f"{stem}{count}" for count in itertools.count(2)))
     free = next(path for suffix in suffixes if not (path := beside(found.root, suffix, written_as)).exists())
     arguments = [repr(as_given(found.root)), repr(str(free))]
@@ -134,9 +135,9 @@ def _groot_verdict(found: Inspection) -> Verdict:
         return Verdict(False, tuple(["It is stored as rlds"] * bool(origin) + _reasons(stopping)), advice=next_step)
     reasons = ["It is stored as v3.0" if origin.format == "v3.0" else groot_stats_gap(origin), *_reasons(stopping)]
     fix = fixing_call(found, stopping, "v2.1") if all(one.kind.remedy for one in stopping) else None
-    advice = ["Its decord backend cannot read AV1: use torchcodec, or convert with codec='h264'."] * (
-        "av1" in found.codecs
-    )
+    advice = []
+    if "av1" in found.codecs:
+        advice.append("Its decord backend cannot read AV1: use torchcodec, or convert with codec='h264'.")
     if not origin.videos and any(feature["dtype"] == "image" for feature in origin.features.values()):
         reasons, fix = [*reasons, "Its cameras are images, and GR00T reads only video"], None
     if not (origin.root / layout.MODALITY).exists():

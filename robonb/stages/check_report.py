@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import RobonbError, counted, some
+from ..core.markup import as_text
 from ..formats.rlds.folders import dataset_name
 from .check_findings import Finding, Verdict
 
@@ -28,7 +29,7 @@ def _printable(text: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    return html.escape(_printable(text)).replace("$", "<span>$</span>")  # Jupyter typesets what lies between two
+    return as_text(_printable(text))
 
 
 def _code(call: str) -> str:

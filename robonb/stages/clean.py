@@ -3,7 +3,8 @@
 # %% auto #0
 __all__ = ['clean']
 
-# %% ../../nbs/lib/stages/clean.ipynb #f24972e9
+# %% ../../nbs/lib/stages/clean.ipynb #06954bc0
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,7 +17,8 @@ from ..core.cluster import on_cluster
 from ..core.errors import DamagedError, RobonbError, some
 from ..core.parallel import parallel_map
 from ..core.parameters import Before, Count, Names, PathParameter, PathsParameter, checked
-from ..data.dataset import Dataset, Detector, detect
+from ..data.dataset import Dataset
+from ..data.edits import Detector, detect
 from ..data.episode import Episode, known_rate
 from ..data.idle import MARGIN, THRESHOLD, Where, idle_frames
 from ..data.merge import concat
@@ -36,9 +38,8 @@ class _StaleRule:
     def reasons(self, episode: Episode) -> Array:
         poses, valid = read_poses(episode, self.pose_column, self.keep_planner_frames)
         stale, zero = stale_mask(poses, valid), zero_rows(poses)
-        return np.select([stale & zero, stale, zero], [Reason.ZERO, Reason.FROZEN, Reason.PLANNER], Reason.KEPT).astype(
-            np.uint8
-        )
+        reasons = np.select([stale & zero, stale, zero], [Reason.ZERO, Reason.FROZEN, Reason.PLANNER], Reason.KEPT)
+        return reasons.astype(np.uint8)
 
     def why_not(self, dataset: Dataset) -> str | None:
         "Why the rule cannot judge a recording, if it cannot."
@@ -50,6 +51,18 @@ class _StaleRule:
                 if not zero_rows(read_poses(episode, self.pose_column, False)[0]).all():
                     return None
         return f"{self.pose_column} is zero throughout, so no tracker was in use"
+
+# %% ../../nbs/lib/stages/clean.ipynb #7229e622
+def _with_rules(
+    inputs: Sequence[Dataset], rule: _StaleRule | None
+) -> tuple[list[tuple[Episode, _StaleRule | None]], list[str]]:
+    "Each episode with the rule that holds for it, and why an input has none."
+    work, remarks = list[tuple[Episode, _StaleRule | None]](), []
+    for dataset in inputs:
+        if why_not := rule and rule.why_not(dataset):
+            remarks.append(f"Nothing in {dataset.name} was judged stale: {why_not}")
+        work += [(episode, None if why_not else rule) for episode in dataset]
+    return work, remarks
 
 
 def _judge(episode: Episode, rule: _StaleRule | None, idle: Detector | None, remove_discarded: bool) -> Judged:
@@ -64,6 +77,14 @@ def _judge(episode: Episode, rule: _StaleRule | None, idle: Detector | None, rem
         return Judged(episode, nothing, episode)
     kept = episode.keep(np.flatnonzero(reasons < Reason.FROZEN))
     return Judged(episode, reasons, kept if len(kept) else None)
+
+
+def _require_some_kept(judged: Sequence[Judged]) -> None:
+    if judged and not any(one.kept for one in judged):
+        discarded = sum(one.discarded for one in judged)
+        raise RobonbError(
+            f"No episode is left to write: {discarded} discarded, {len(judged) - discarded} with no frame left."
+        )
 
 # %% ../../nbs/lib/stages/clean.ipynb #0b420c86
 def _idle_choice(value: object) -> object:
@@ -109,24 +130,13 @@ def clean(
         output_path = beside(roots[0], "cleaned", version)
     choose_destination(roots, output_path, in_place, overwrite)  # refuse now, not after reading everything
 
-    rule, work, remarks = _StaleRule(pose_column, keep_planner_frames), [], []
-    for dataset in map(Dataset.fetched, inputs):
-        if why_not := remove_stale_smpl and rule.why_not(dataset):
-            remarks.append(f"Nothing in {dataset.name} was judged stale: {why_not}")
-        work += [
-            (episode, rule if remove_stale_smpl and not why_not else None)
-            for episode in dataset.indexed(num_workers, executor)
-        ]
+    rule = _StaleRule(pose_column, keep_planner_frames) if remove_stale_smpl else None
+    work, remarks = _with_rules([dataset.fetched().indexed(num_workers, executor) for dataset in inputs], rule)
     idle = trim_idle and partial(
         idle_frames, where=trim_idle, threshold=idle_threshold, margin=idle_margin, action_keys=action_keys
     )
     judged = parallel_map(lambda job: _judge(*job, idle, remove_discarded), work, workers=num_workers, label="Reading")
-    if judged and not any(one.kept for one in judged):
-        discarded = sum(one.discarded for one in judged)
-        raise RobonbError(
-            f"No episode is left to write: {discarded} discarded, {len(judged) - discarded} with no frame left."
-        )
-
+    _require_some_kept(judged)
     view = replace(merged, members=[one.kept for one in judged if one.kept])
     view = view.split_at_gaps() if split_at_gaps else view
     switches: dict[str, Any] = {

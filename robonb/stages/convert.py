@@ -42,11 +42,8 @@ class EpisodeNumbers:
             raise ParameterError("Episode numbers are ambiguous with several inputs. Merge first, or use rb.concat.")
         if isinstance(numbers, str) and not numbers.strip():
             raise ParameterError("A list of episodes is an empty string.")
-        text = (
-            ",".join(map(str, numbers))
-            if isinstance(numbers, Iterable) and not isinstance(numbers, str)
-            else str(numbers)
-        )
+        is_list = isinstance(numbers, Iterable) and not isinstance(numbers, str)
+        text = ",".join(map(str, numbers)) if is_list else str(numbers)
         parts = re.findall(r"[^\s,;\[\]()]+", re.sub(r"\s*([-:])\s*", r"\1", text))
         return list(dict.fromkeys(at for part in parts for at in self._span(part)))
 
@@ -153,17 +150,8 @@ def convert(
     executor: Executor | None = None,
 ) -> ConvertResult:
     "Write one or more datasets as a sound v2.1, v3.0 or RLDS dataset, with any edits made in the same pass."
-    view = concat(
-        open_inputs(
-            dataset_path,
-            dataset_list,
-            split=split,
-            fps=fps,
-            bgr=bgr,
-            cache_dir=cache_dir,
-            force_download=force_download,
-        )
-    )
+    opening: dict[str, Any] = {"split": split, "fps": fps, "bgr": bgr, "cache_dir": cache_dir}
+    view = concat(open_inputs(dataset_path, dataset_list, **opening, force_download=force_download))
     version = output_format(format, view.format)
     numbers = EpisodeNumbers(view)
     view = view if relabel is None else _relabelled(view, relabel, numbers)

@@ -49,9 +49,8 @@ class _Loaded:
 
     @property
     def size(self) -> int:
-        return sum(values.nbytes for values in self.columns.values()) + _INDEX_BYTES * sum(
-            map(len, self.cameras.values())
-        )
+        frames = sum(map(len, self.cameras.values()))
+        return sum(values.nbytes for values in self.columns.values()) + _INDEX_BYTES * frames
 
 
 def _as_lerobot_types(values: Array) -> Array:
@@ -79,10 +78,14 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
         size: ImageSize = None,
         cache_dir: PathParameter | None = None,
     ) -> None:
-        self.dataset, self.return_uint8, self.size = as_dataset(dataset).fetched().indexed(), return_uint8, size
+        self.dataset = as_dataset(dataset).fetched().indexed()
+        self.return_uint8 = return_uint8
+        self.size = size
         refuse_unknown(delta_timestamps or {}, self.dataset.features, "feature")
-        self._offsets, self._cache = frame_offsets(delta_timestamps or {}, self.dataset.fps), cache_folder(cache_dir)
-        self._starts, self._tasks = list(accumulate(map(len, self.dataset), initial=0)), _task_numbers(self.dataset)
+        self._offsets = frame_offsets(delta_timestamps or {}, self.dataset.fps)
+        self._cache = cache_folder(cache_dir)
+        self._starts = list(accumulate(map(len, self.dataset), initial=0))
+        self._tasks = _task_numbers(self.dataset)
         self._loaded, self._kept = OrderedDict[int, _Loaded](), 0
 
     def __len__(self) -> int:
@@ -91,7 +94,9 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
     def __getitem__(self, index: int) -> dict[str, Any]:
         index = range(len(self))[index]
         position = bisect.bisect_right(self._starts, index) - 1
-        loaded, frame, item = self._episode(position), index - self._starts[position], dict[str, Any]()
+        loaded = self._episode(position)
+        frame = index - self._starts[position]
+        item = dict[str, Any]()
         rows: dict[str, Any] = {}
         for key, offsets in self._offsets.items():
             rows[key] = np.clip(frame + offsets, 0, self._starts[position + 1] - self._starts[position] - 1)
@@ -129,9 +134,8 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
         columns = {name: _as_lerobot_types(to_numpy(table[name])) for name in table.column_names}
         for kind in (kind for kind in episode.recording.origin.labels if f"{kind}_index" in columns):
             numbers, at = np.unique(columns[f"{kind}_index"], return_inverse=True)
-            columns[kind] = np.array(
-                [episode.label(kind, one) if one >= 0 else "" for one in numbers.tolist()], object
-            )[at]
+            texts = [episode.label(kind, number) if number >= 0 else "" for number in numbers.tolist()]
+            columns[kind] = np.array(texts, object)[at]
         columns["task_index"] = np.array([self._tasks.get(task, -1) for task in columns["task"]])
         columns |= {
             "frame_index": frames,

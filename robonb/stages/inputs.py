@@ -49,13 +49,10 @@ def open_inputs(
     dataset_path: PathLike | Sequence[PathLike] | None, dataset_list: PathLike | None = None, **options: Any
 ) -> list[Dataset]:
     "The datasets that `dataset_path` and then the lines of `dataset_list` name. `options` go to `open_dataset`."
-    given = (
-        [] if dataset_path is None else [dataset_path] if isinstance(dataset_path, str | os.PathLike) else dataset_path
-    )
+    given = [dataset_path] if isinstance(dataset_path, str | os.PathLike) else dataset_path or []
     local = partial(_local, cache_dir=options.get("cache_dir"), force_download=options.pop("force_download", False))
-    folders = expand_folders(
-        map(local, [*given, *(read_path_list(local(dataset_list)) if dataset_list is not None else [])])
-    )
+    listed = [] if dataset_list is None else read_path_list(local(dataset_list))
+    folders = expand_folders(map(local, [*given, *listed]))
     if not folders:
         raise ParameterError("Give a dataset_path or a dataset_list.")
     for folder, count in Counter(rlds_folder(folder) or folder for folder in folders).most_common(1):

@@ -46,9 +46,8 @@ def timeline(result: CleanResult, most: int = 80) -> Picture:
         if (outcome := result.outcome(one)) in _STYLES:
             stretches = {outcome: (range(len(one.source)),)}
         for key, found in stretches.items():
-            for start, end in np.reshape([(run.start, run.stop) for run in found], (-1, 2)) / known_rate(
-                one.source.fps
-            ):
+            seconds = np.reshape([(run.start, run.stop) for run in found], (-1, 2)) / known_rate(one.source.fps)
+            for start, end in seconds:
                 boxes[key].append([(start, row - 0.4), (end, row - 0.4), (end, row + 0.4), (start, row + 0.4)])
     height = 1.2 + len(shown) * (0.3 if len(shown) <= 12 else 0.17)
     figure = Figure(figsize=(10, height))

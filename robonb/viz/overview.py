@@ -4,7 +4,7 @@
 __all__ = ['MOST_READ', 'MOST_ROWS', 'MOST_PICTURED', 'MOST_JOINTS', 'MOST_TASKS', 'length_histogram', 'joint_tables',
            'contact_sheet', 'dataset_overview']
 
-# %% ../../nbs/lib/viz/overview.ipynb #a39d6bf2
+# %% ../../nbs/lib/viz/overview.ipynb #06954bc0
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -168,9 +168,9 @@ def dataset_overview(whole: Dataset) -> tuple[Html, Picture | None]:
     parts += [_beside(ranges[:2])]
     if ranges[2:]:
         parts += [_folded(f"Ranges of {counted(len(ranges) - 2, 'other column')}", _beside(ranges[2:]), is_open=False)]
-    notes = [f"Below are {len(dataset):,} episodes from the first shards, of {len(whole):,}."] * (
-        len(dataset) < len(whole)
-    )
+    notes = []
+    if len(dataset) < len(whole):
+        notes.append(f"Below are {len(dataset):,} episodes from the first shards, of {len(whole):,}.")
     if joints and (read := len(_episodes_read(dataset))) < len(dataset):
         notes.append(f"Ranges are from {read} evenly spaced episodes of {len(dataset):,}.")
     if problems:

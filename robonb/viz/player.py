@@ -12,7 +12,7 @@ import numpy as np
 
 from ..core.errors import DamagedError, ParameterError, some
 from ..core.markup import Html, as_text, remarks
-from ..data.columns import to_numpy
+from ..data.columns import short_name, to_numpy
 from ..data.display import describe_episode
 from ..data.episode import Episode
 from ..data.steps import Thin
@@ -122,7 +122,7 @@ def _cameras(preview: Preview) -> str:
     labels = "".join(
         f'<span style="position:absolute;left:{100 * tile.left / width:.1f}%;top:{100 * tile.top / height:.1f}%;'
         f'color:white;background-color:rgba(0,0,0,0.55);padding:0 4px;font-size:11px">'
-        f"{as_text(tile.camera.removeprefix('observation.images.'))}</span>"
+        f"{as_text(short_name(tile.camera))}</span>"
         for tile in preview.tiles
     )
     source = data_url("video/mp4", preview.video)
@@ -171,7 +171,8 @@ def episode_player(
     "The player for an episode as it is stored, with a view's cuts marked, and its picture on its own."
     stored, cuts = replace(episode, steps=()), cut_rows(episode)
     window, (states, actions) = _window(frames, len(stored)), find_panels(stored, signals)
-    preview, offered = make_preview(stored, window), [group for panel in states + actions for group in panel.groups]
+    preview = make_preview(stored, window)
+    offered = [group for panel in states + actions for group in panel.groups]
     try:
         values = _rows(stored, list(dict.fromkeys(group.column for group in offered)), window)
         panels = fit_panels(states, actions, values)

@@ -19,9 +19,8 @@ from .sheets import captioned
 # %% ../../nbs/lib/viz/samples.ipynb #897a2628
 def _draw_sample(cells: Any, folder: Path) -> None:
     facts, frames = read_json(folder / CONDITIONING), all_frames(folder / VIDEO)
-    for axes, frame in zip(
-        cells[:-1], np.linspace(0, len(frames) - 1, len(cells) - 1).round().astype(int), strict=True
-    ):
+    shown = np.linspace(0, len(frames) - 1, len(cells) - 1).round().astype(int)
+    for axes, frame in zip(cells[:-1], shown, strict=True):
         is_given = frame in facts["given_frames"]
         axes.imshow(frames[frame], alpha=1 if is_given else 0.35)
         axes.set_title(
@@ -48,13 +47,10 @@ def modes_picture(folders: list[Path]) -> Picture:
 def worst_picture(scores: Scores, most: int = 6) -> Picture:
     "The last frame of the worst videos, each beside its ground truth."
     pictures, captions = [], []
-    for name, psnr in (
-        scores.table.dropna(subset="psnr").sort_values("psnr")[["name", "psnr"]].head(most).itertuples(index=False)
-    ):
-        pictures += [
-            all_frames(path)[-1]
-            for path in (scores.truth_dir / name / VIDEO, *generated_videos(scores.generated_dir, name))
-        ]
+    worst = scores.table.dropna(subset="psnr").sort_values("psnr").head(most)
+    for name, psnr in zip(worst["name"], worst["psnr"], strict=True):
+        videos = scores.truth_dir / name / VIDEO, *generated_videos(scores.generated_dir, name)
+        pictures += [all_frames(path)[-1] for path in videos]
         captions += [f"{name}: truth", f"generated, {psnr:.1f} dB"]
     return captioned(pictures, captions)
 

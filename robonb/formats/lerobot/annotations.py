@@ -84,6 +84,5 @@ def remap_persistent(column: pa.ChunkedArray, timestamps: Array, rows: Array, fp
     times = pa.array(np.tile([span.start / fps for span in kept], len(rows)), chosen.field("timestamp").type)
     fields = [times if field.name == "timestamp" else chosen.field(field.name) for field in chosen.type]
     offsets = np.arange(len(rows) + 1, dtype=np.int32) * len(kept)
-    return pa.ListArray.from_arrays(offsets, pa.StructArray.from_arrays(fields, fields=list(chosen.type))), len(
-        said
-    ) - len(kept)
+    moved = pa.StructArray.from_arrays(fields, fields=list(chosen.type))
+    return pa.ListArray.from_arrays(offsets, moved), len(said) - len(kept)

@@ -14,6 +14,7 @@ from ...core.errors import DamagedError, some
 from ...core.parallel import map_in_parts
 from ...data.dataset import Dataset
 from ..check_codes import Defect, Inspection, collecting
+from ..io import not_a_dataset
 from . import layout
 from .check_episode import Examined, examine
 from .check_files import check_layout, check_schemas
@@ -59,9 +60,7 @@ def root_causes(defects: Sequence[Defect]) -> list[Defect]:
 def _open(found: Inspection) -> Dataset:
     root = found.root
     if not (root / layout.INFO).exists():
-        below = sorted(path.parents[1].name for path in root.glob(f"[!.]*/{layout.INFO}"))
-        hint = f"; these folders inside it do: {some(below)}" if below else ""
-        raise DamagedError("not-a-dataset", root, f"it holds no {layout.INFO}{hint}")
+        raise not_a_dataset(root)
     try:
         dataset, found.rewritable = open_lerobot(root), True
     except DamagedError as error:
@@ -111,7 +110,8 @@ def inspect_lerobot(
     if workers is None and not executor and not deep and origin.videos and len(dataset) < _FEW_EPISODES:
         workers = 1  # this is mostly Python, where threads only take turns
     examined = map_in_parts(partial(examine, labels=labels, deep=deep), list(dataset), workers, executor, "Checking")
-    found.origin, found.codecs = origin, {codec for one in examined for codec in one.codecs.values()}
+    found.origin = origin
+    found.codecs = {codec for one in examined for codec in one.codecs.values()}
     found.frames = dataset.total_frames
     found.defects += [defect for one in examined for defect in one.defects]
     tables = [one.table for one in examined if one.table]

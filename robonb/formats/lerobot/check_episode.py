@@ -77,15 +77,17 @@ def _check_images(recording: LeRobotRecording, table: StoredTable, camera: str, 
     if not deep:
         return
     images, _ = recording.camera(camera)
-    for row in range(recording.length):
-        try:
-            found = images.take(np.array([row])).read().shape[1:3]
-            fault = f"is {found[1]}x{found[0]}" if found != size else ""
-        except DamagedError:
-            fault = "cannot be decoded"
-        if fault:
-            yield Defect("corrupt-image", f"frame {row} {fault}", table.path, number, camera)
-            return
+    sound, fault = 0, ""
+    try:
+        for picture in images.pictures():
+            if picture.shape[:2] != size:
+                fault = f"is {picture.shape[1]}x{picture.shape[0]}"
+                break
+            sound += 1
+    except DamagedError:
+        fault = "cannot be decoded"
+    if fault:
+        yield Defect("corrupt-image", f"frame {sound} {fault}", table.path, number, camera)
 
 # %% ../../../nbs/lib/formats/lerobot/check_episode.ipynb #596127d4
 @dataclass

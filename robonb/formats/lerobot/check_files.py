@@ -51,7 +51,9 @@ def _stray_files(origin: LeRobotOrigin) -> list[Path]:
 
 def check_layout(origin: LeRobotOrigin, tables: list[StoredTable]) -> Iterator[Defect]:
     "Stray files and rows, and the order of the rest. `tables` are those of the episodes that could be read."
-    loaded, strays, complete = _loaded_by_lerobot(origin), _stray_files(origin), len(tables) == len(origin.entries)
+    loaded = _loaded_by_lerobot(origin)
+    strays = _stray_files(origin)
+    complete = len(tables) == len(origin.entries)
     misplaced = complete and not _in_place(tables, loaded)
     extra = set(loaded) & set(strays)
     for path in strays:

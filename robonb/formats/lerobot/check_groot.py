@@ -10,7 +10,7 @@ from typing import Any
 
 from ...core.errors import DamagedError, some
 from ...core.storage import read_json
-from ...data.columns import Features, modality_camera
+from ...data.columns import Features, modality_camera, short_name
 from ...data.stats import MOMENTS
 from ..check_codes import Defect
 from . import layout
@@ -60,5 +60,5 @@ def starter_modality(features: Features) -> dict[str, Any] | None:
         for section, column in _DEFAULT_COLUMNS.items()
     }
     videos = [name for name, feature in features.items() if feature["dtype"] == "video"]
-    modality["video"] = {name.removeprefix("observation.images."): {"original_key": name} for name in videos}
+    modality["video"] = {short_name(name): {"original_key": name} for name in videos}
     return modality | {"annotation": {"human.task_description": {"original_key": "task_index"}}}

@@ -148,7 +148,8 @@ def check_episodes_table(origin: LeRobotOrigin) -> Iterator[Defect]:
     "Order, columns and row ranges of a v3.0 episodes table."
     if origin.format != "v3.0":
         return
-    folder, stored = origin.root / layout.EPISODES_FOLDER, [row for _, row in stored_entries(origin.root, "v3.0")]
+    folder = origin.root / layout.EPISODES_FOLDER
+    stored = [row for _, row in stored_entries(origin.root, "v3.0")]
     if not any(folder.glob("*/*.parquet")):
         yield Defect("wrong-template", "the episodes table is not in meta/episodes/chunk-*/", folder)
     if [row["episode_index"] for row in stored] != [entry["episode_index"] for entry in origin.listed]:

@@ -48,11 +48,8 @@ class Files:
         self.prefix = f"videos/{camera}/" if camera else "data/"
         key, self.notes = "video_path" if camera else "data_path", []
         standard = [PathTemplate(root, paths[bool(camera)]) for paths in STANDARD_PATHS.values()]
-        self.template = (
-            PathTemplate(root, info[key])
-            if info.get(key)
-            else standard[self.prefix + "file_index" in (entries or [{}])[0]]
-        )
+        is_packed = self.prefix + "file_index" in (entries or [{}])[0]
+        self.template = PathTemplate(root, info[key]) if info.get(key) else standard[is_packed]
         if not self.any_exist() and (fitting := [template for template in standard if template.existing(camera)]):
             self.template = fitting[0]
             self.notes.append(Note("wrong-template", f"No file fits info.json's {key}; the standard layout is read"))
@@ -100,6 +97,8 @@ def _unnumbered_rows(path: Path) -> int:
 
 
 class DataFiles(Files):
+    "The parquet files of a dataset."
+
     def rows(self, entry: Entry) -> tuple[Path, Ranges | None]:
         "The file that holds an episode's rows, and where; None stands for all of it."
         number, named = entry["episode_index"], self.named(entry)
@@ -128,6 +127,13 @@ class DataFiles(Files):
 
 # %% ../../../nbs/lib/formats/lerobot/locate.ipynb #367b6568
 class VideoFiles(Files):
+    "The video files of one camera."
+
+    def __init__(self, root: Path, info: Mapping[str, Any], entries: Sequence[Entry], camera: str) -> None:
+        super().__init__(root, info, entries, camera)
+        self.fps = info["fps"]
+        self._fits: dict[Path, tuple[bool, bool]] = {}
+
     def window(self, entry: Entry) -> tuple[Path, range]:
         "The file that holds an episode's video, and the frames in it that are the episode's."
         named, times = self.named(entry), self._times(entry)
@@ -149,13 +155,9 @@ class VideoFiles(Files):
         cause = "the episodes table does not say where its frames are, and the frame counts do not add up"
         raise DamagedError("window-unknown", named or self.template.root / EPISODES_FOLDER, cause)
 
-    def __init__(self, root: Path, info: Mapping[str, Any], entries: Sequence[Entry], camera: str) -> None:
-        super().__init__(root, info, entries, camera)
-        self.fps = info["fps"]
-        self._fits: dict[Path, tuple[bool, bool]] = {}
-
     def _times(self, entry: Entry) -> tuple[float, float] | None:
-        start, end = entry.get(self.prefix + "from_timestamp"), entry.get(self.prefix + "to_timestamp")
+        start = entry.get(self.prefix + "from_timestamp")
+        end = entry.get(self.prefix + "to_timestamp")
         if not isinstance(start, int | float) or not math.isfinite(start):
             return None
         return start, end if isinstance(end, int | float) else start + entry["length"] / self.fps

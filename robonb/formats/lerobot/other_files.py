@@ -105,7 +105,8 @@ def find_other_files(plan: Plan) -> OtherFiles:
         )
         numbered = _one_for_each_episode(names, origin)
         for name in names:
-            path, reason = origin.root / name, _reason_to_leave(origin.root, name, edited, name in numbered)
+            path = origin.root / name
+            reason = _reason_to_leave(origin.root, name, edited, name in numbered)
             if reason:
                 whole_folder = (reason[0] == "leftover" and _LEFTOVER.match(name)) or re.match("latents/", name)
                 found.notes.append(Note(*reason, f"{origin.name}/{whole_folder[0] if whole_folder else name}"))

@@ -41,7 +41,8 @@ def pair_frames(
     if len(window) < length:
         raise DamagedError("frame-count", index.path, found)
     ticks = timestamps().astype(np.float64) * fps
-    frames, drift = ticks.round().astype(np.int64), np.abs(ticks - ticks[0] - np.arange(length)).max()
+    frames = ticks.round().astype(np.int64)
+    drift = np.abs(ticks - ticks[0] - np.arange(length)).max()
     on_frames = np.abs(ticks - frames).max() < 0.05 and (np.diff(frames) > 0).all()
     if on_frames and 0 <= frames[0] <= frames[-1] < len(window) and (drift > 0.5 or frames[0] > 1):
         note = Note("skipped-frames", "Rows skip frames of their video, and are paired with it by timestamp")

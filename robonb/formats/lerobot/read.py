@@ -17,7 +17,7 @@ from typing import Any
 from ...core.errors import DamagedError, Note, RobonbError
 from ...core.remote import fetch
 from ...core.storage import file_stamp, is_placeholder, read_jsonl, reading
-from ...data.columns import picture_shape, to_numpy
+from ...data.columns import camera_names, picture_shape, to_numpy
 from ...data.dataset import Dataset
 from ...data.episode import Episode
 from ...data.spans import Span
@@ -97,9 +97,8 @@ class LeRobotOrigin:
 
     @functools.cached_property
     def stored_camera_stats(self) -> dict[int, dict[str, Any]]:
-        cameras = [name for name, feature in self.features.items() if feature["dtype"] in ("video", "image")]
         try:
-            return dict(read_episode_stats(self.root, self.format, cameras))
+            return dict(read_episode_stats(self.root, self.format, camera_names(self.features)))
         except DamagedError:  # they can be measured again
             return {}
 
@@ -214,7 +213,8 @@ def _discarded(origin: LeRobotOrigin) -> set[int]:
 def open_lerobot(root: Path, with_modality: bool = True) -> Dataset:
     "The LeRobot dataset in a folder."
     origin = LeRobotOrigin(root, with_modality)
-    discarded, splits = _discarded(origin), sorted(read_splits(origin.info).items(), key=lambda split: len(split[1]))
+    discarded = _discarded(origin)
+    splits = sorted(read_splits(origin.info).items(), key=lambda split: len(split[1]))
     keys = {key for entry in origin.entries for key in entry} - {"episode_index", "length", "tasks", "split"}
     other_keys = {key for key in keys if not POINTER_KEY.match(key)}
     firsts = accumulate((entry["length"] for entry in origin.entries), initial=0)

@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from ...core.errors import DamagedError, OutputError, ParameterError
+from ...core.errors import OutputError, ParameterError
 from ...core.staging import staging
 from ...core.tasks import Runner, move_in
 from ...data.dataset import Dataset
 from ...data.episode import known_rate
 from .execute import Execution
 from .other_files import OtherFiles, find_other_files, is_edited
-from .plan import Plan
+from .plan import Plan, plan_notes
 from .read import open_lerobot
 from .replaced import expendable_in_place, expendable_when_overwriting
 from .scores import write_scores
@@ -30,9 +30,7 @@ from ...media.encode import frame_rate
 # %% ../../../nbs/lib/formats/lerobot/write.ipynb #115701f1
 def _execute(plan: Plan, skipped: list[Skipped], runner: Runner) -> Execution:
     while errors := (execution := Execution(plan, runner)).run():
-        blamed: dict[tuple[int | None, Path], DamagedError] = {
-            (e.episode, folder): e for e in errors for folder in (e.path, *e.path.parents)
-        }
+        blamed = {(error.episode, folder): error for error in errors for folder in (error.path, *error.path.parents)}
         found = [blamed.get((one.episode.episode_index, one.episode.recording.origin.root)) for one in plan.episodes]
         if not any(found):
             raise errors[0]
@@ -102,7 +100,7 @@ class LeRobotWriter(Writer):
     def _result(
         self, name: str, plan: Plan, skipped: list[Skipped], others: OtherFiles, done: Execution | None = None
     ) -> WriteResult:
-        notes = [*plan.dataset.notes, *plan.notes(), *(done.notes if done else []), *others.notes]
+        notes = [*plan.dataset.notes, *plan_notes(plan), *(done.notes if done else []), *others.notes]
         reencoded = [written.reencoded_frames for written in done.written] if done else None
         episodes = [one.episode for one in plan.episodes]
         return WriteResult(self.destination.path / name, self.version, episodes, skipped, notes, reencoded)

@@ -10,8 +10,9 @@ from typing import Any
 
 from ...data.columns import Feature, picture_shape
 from .execute import Execution
-from .features import describe_video, video_info
+from .features import describe_video
 from .layout import STANDARD_PATHS
+from ...media.cameras import video_info
 
 _ENCODER_KEYS = {f"video.{name}" for name in ("g", "crf", "preset", "fast_decode", "extra_options")}
 

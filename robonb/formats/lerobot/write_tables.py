@@ -83,12 +83,53 @@ class TablePart:
     renumbering: Mapping[str, Mapping[int, int]]
     cameras_to_measure: Mapping[str, bool]  # image cameras without usable statistics, and whether each is depth
 
-
-def _renumbered(values: Array, numbers: Mapping[int, int]) -> Array:
+# %% ../../../nbs/lib/formats/lerobot/write_tables.ipynb #eaab16c1
+def _renumbered(values: Array, numbers: Mapping[int, int]) -> pa.Array:
     old, positions = np.unique(values, return_inverse=True)
-    return np.array([numbers.get(number, number) for number in old.tolist()], values.dtype)[positions]
+    return from_numpy(np.array([numbers.get(number, number) for number in old.tolist()], values.dtype)[positions])
 
 
+def _numbering(table: pa.Table, part: TablePart, fps: float, time_dtype: str) -> dict[str, pa.Array]:
+    frames = np.arange(len(table))
+    return {
+        **{name: _renumbered(to_numpy(table[name]), numbers) for name, numbers in part.renumbering.items()},
+        "timestamp": pa.array((frames / fps).astype(time_dtype)),
+        "frame_index": pa.array(frames),
+        "index": pa.array(frames + part.first_index),
+        "episode_index": pa.array(np.full(len(table), part.episode_index)),
+    }
+
+# %% ../../../nbs/lib/formats/lerobot/write_tables.ipynb #1d7baab0
+def _resized(cells: pa.Array, camera: str, shape: tuple[int, ...], part: TablePart) -> pa.Array:
+    height, width = picture_shape({"shape": shape})[:2]
+    images = ImageList.of(part.source.path, cells.field("bytes").to_pylist(), part.cameras_to_measure[camera])
+    with located(part.source.episode_index, camera):
+        files = pa.array(images.resized((height, width)))
+    return pa.StructArray.from_arrays([files, cells.field("path")], ["bytes", "path"])
+
+
+def _measured(
+    table: pa.Table, part: TablePart, shapes: Mapping[str, tuple[int, ...]], quantiles: bool
+) -> dict[str, Any]:
+    samples = stats_samples(table, shapes)
+    described = describe_together(samples, quantiles)
+    stats = {name: stats_record(described[name], shape, len(table)) for name, shape in shapes.items()}
+    cameras = {}
+    for camera, is_depth in part.cameras_to_measure.items():
+        images = [table[camera][at]["bytes"].as_py() for at in spread(len(table), SAMPLED_FRAMES).tolist()]
+        with located(part.source.episode_index, camera):
+            cameras[camera] = measure_camera(ImageList.of(part.source.path, images, is_depth).read())
+    non_finite = [name for name, values in samples.items() if not np.isfinite(values).all()]
+    return {"stats": stats, "cameras": cameras, "non_finite": non_finite}
+
+# %% ../../../nbs/lib/formats/lerobot/write_tables.ipynb #4ab12acb
+def _cast(table: pa.Table, schema: pa.Schema, path: Path) -> pa.Table:
+    try:
+        return pa.Table.from_arrays(table.columns, schema=schema)
+    except pa.ArrowException as error:
+        raise DamagedError("column-mismatch", path, f"a column differs from other episodes': {error}") from None
+
+# %% ../../../nbs/lib/formats/lerobot/write_tables.ipynb #0070f5dd
 @dataclass(frozen=True)
 class TableTask:
     "A parquet file of one or more episodes, a row group each."
@@ -115,32 +156,25 @@ class TableTask:
             for part in self.parts:
                 with located(part.source.episode_index):
                     table, facts = self._edited(part)
-                    results.append(facts | self._measured(table, part))
+                    results.append(facts | _measured(table, part, self.measured, quantiles=self.version == "v3.0"))
                     if writer is None:
                         indexed = list(BOOKKEEPING)
                         schema = file_schema(table.schema, self.types)
                         writer = stack.enter_context(
                             pq.ParquetWriter(path, schema, use_dictionary=indexed, write_statistics=indexed)
                         )
-                    writer.write_table(self._cast(table, writer.schema, part), row_group_size=len(table))
+                    writer.write_table(_cast(table, writer.schema, part.source.path), row_group_size=len(table))
         return results
 
     def _edited(self, part: TablePart) -> tuple[pa.Table, dict[str, Any]]:
         stored = part.source.read()
         table, rows = apply_steps(stored, part.steps), kept_rows(len(stored), part.steps)
-        recorded, frames, lost = to_numpy(stored["timestamp"]), np.arange(len(table)), 0
+        recorded, lost = to_numpy(stored["timestamp"]), 0
         columns = {name: table[name] for name in self.types}
         for name in (name for name, (dtype, shape) in self.types.items() if dtype == "float64" and -1 not in shape):
             columns[name] = conform(table[name], name, *self.types[name])  # a merge may have widened it
-        columns |= {
-            name: from_numpy(_renumbered(to_numpy(table[name]), numbers)) for name, numbers in part.renumbering.items()
-        }
-        columns["timestamp"] = pa.array((frames / self.fps).astype(self.types["timestamp"][0]))
-        columns["frame_index"], columns["index"] = pa.array(frames), pa.array(frames + part.first_index)
-        columns["episode_index"] = pa.array(np.full(len(table), part.episode_index))
-        for camera in self.resized:
-            with located(part.source.episode_index, camera):
-                columns[camera] = self._resized(plain(table[camera]), camera, part)
+        columns |= _numbering(table, part, self.fps, self.types["timestamp"][0])
+        columns |= {name: _resized(plain(table[name]), name, self.types[name][1], part) for name in self.resized}
         timestamps = off_grid(recorded, rows, part.source_fps)
         if "language_persistent" in columns and (part.steps or timestamps):
             columns["language_persistent"], lost = remap_persistent(
@@ -153,32 +187,3 @@ class TableTask:
             done[-1] = np.maximum(done[-1], to_numpy(stored["next.done"])[-1])
             columns["next.done"] = from_numpy(done)
         return pa.table(columns), {"timestamps": timestamps, "lost_messages": lost}
-
-    def _resized(self, cells: pa.Array, camera: str, part: TablePart) -> pa.Array:
-        height, width = picture_shape({"shape": self.types[camera][1]})[:2]
-        images = ImageList.of(part.source.path, cells.field("bytes").to_pylist(), part.cameras_to_measure[camera])
-        return pa.StructArray.from_arrays(
-            [pa.array(images.resized((height, width))), cells.field("path")], ["bytes", "path"]
-        )
-
-    def _measured(self, table: pa.Table, part: TablePart) -> dict[str, Any]:
-        shapes = self.measured
-        samples = stats_samples(table, shapes)
-        described = describe_together(samples, quantiles=self.version == "v3.0")
-        stats = {name: stats_record(described[name], shape, len(table)) for name, shape in shapes.items()}
-        cameras = {}
-        for camera, is_depth in part.cameras_to_measure.items():
-            images = [table[camera][at]["bytes"].as_py() for at in spread(len(table), SAMPLED_FRAMES).tolist()]
-            with located(part.source.episode_index, camera):
-                cameras[camera] = measure_camera(ImageList.of(part.source.path, images, is_depth).read())
-        non_finite = [name for name, values in samples.items() if not np.isfinite(values).all()]
-        return {"stats": stats, "cameras": cameras, "non_finite": non_finite}
-
-    @staticmethod
-    def _cast(table: pa.Table, schema: pa.Schema, part: TablePart) -> pa.Table:
-        try:
-            return pa.Table.from_arrays(table.columns, schema=schema)
-        except pa.ArrowException as error:
-            raise DamagedError(
-                "column-mismatch", part.source.path, f"a column differs from other episodes': {error}"
-            ) from None

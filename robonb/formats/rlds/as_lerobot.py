@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...core.errors import Note
-from ...data.columns import BOOKKEEPING, Feature, Features, is_numeric
+from ...data.columns import BOOKKEEPING, Feature, Features, is_numeric, short_name
 from ...data.dataset import Dataset
 from ...data.episode import Episode, known_rate
 from ..lerobot.table import conform
@@ -122,7 +122,7 @@ class ShapedRecording(RldsRecording):
 
 # %% ../../../nbs/lib/formats/rlds/as_lerobot.ipynb #efa5adc5
 def _camera_names(cameras: Sequence[str]) -> dict[str, str]:
-    short = [name.removeprefix("observation.").removeprefix("images.") for name in cameras]
+    short = list(map(short_name, cameras))
     names = short if len(set(short)) == len(short) else cameras
     return {f"observation.images.{name}": camera for name, camera in zip(names, cameras, strict=True)}
 

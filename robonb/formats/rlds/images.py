@@ -84,15 +84,16 @@ def encode_image(picture: Array, encoding: str | None) -> bytes:
 
 
 def _saved(picture: Array, kind: str) -> bytes:
-    Image.fromarray(picture[..., 0] if picture.shape[2] == 1 else picture).save(
-        file := io.BytesIO(), kind, compress_level=3
-    )
+    image = Image.fromarray(picture[..., 0] if picture.shape[2] == 1 else picture)
+    file = io.BytesIO()
+    image.save(file, kind, compress_level=3)
     return file.getvalue()
 
 # %% ../../../nbs/lib/formats/rlds/images.ipynb #49e3ae04
 def _decoder(encoding: str) -> Any:
     decoder = av.CodecContext.create("mjpeg" if encoding == "jpeg" else "png", "r")
-    decoder.thread_count, decoder.options = 1, {"err_detect": "explode", "max_pixels": str(MAX_SIDE**2)}
+    decoder.thread_count = 1
+    decoder.options = {"err_detect": "explode", "max_pixels": str(MAX_SIDE**2)}
     return decoder
 
 
@@ -210,9 +211,6 @@ def sized(leaf: Leaf, record: Record | None) -> Leaf:
     "A camera with the size of a record's first image, if the schema leaves that open."
     if -1 not in leaf.shape:
         return leaf
-    return replace(
-        leaf,
-        shape=next(RecordImages(record, leaf, (range(1),)).pictures()).shape
-        if record and record.length
-        else (1, 1, leaf.shape[2]),
-    )
+    if not (record and record.length):
+        return replace(leaf, shape=(1, 1, leaf.shape[2]))
+    return replace(leaf, shape=next(RecordImages(record, leaf, (range(1),)).pictures()).shape)

@@ -19,7 +19,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...core.cache import cached_table, digest
-from ...core.errors import DamagedError
+from ...core.errors import DamagedError, one_line
 from ...core.parallel import parallel_map
 from ...core.remote import fetch
 from ...core.storage import diagnose, file_stamp, reading
@@ -66,7 +66,7 @@ def _array_record(path: Path, stamp: Stamp, number: int) -> bytes:
     try:
         return bytes(ArrayRecordReader(str(path), "readahead_buffer_size:0").read([number])[0])
     except (RuntimeError, IndexError) as error:
-        raise RecordError("bad-record", " ".join(str(error).split())[:200]) from None
+        raise RecordError("bad-record", one_line(error)) from None
 
 
 def _file_reader(descriptor: int, start: int) -> Read:

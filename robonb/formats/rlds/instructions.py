@@ -31,18 +31,18 @@ def instruction_leaves(schema: Schema, first: str) -> list[Leaf]:
     names = dict.fromkeys([first, *(prefix + key for key in _KEYS for prefix in ("observation.", ""))])
     return [by_name[name] for name in names if name in by_name]
 
-# %% ../../../nbs/lib/formats/rlds/instructions.ipynb #016816d4
+# %% ../../../nbs/lib/formats/rlds/instructions.ipynb #15a51f7b
+def _coded_text(numbers: Array) -> str:
+    if numbers.max(initial=0) < 256:
+        return numbers.astype(np.uint8).tobytes().decode(errors="replace")
+    return "".join(map(chr, numbers.clip(0, 0x10FFFF)))
+
+
 def texts_of(values: Array) -> list[str]:
     "The text in each row of a leaf."
     if values.dtype == object:
         return [value.decode(errors="replace") for value in values.ravel()]
-    rows = [row[row != 0] for row in values]
-    return [
-        row.astype(np.uint8).tobytes().decode(errors="replace")
-        if row.max(initial=0) < 256
-        else "".join(map(chr, row.clip(0, 0x10FFFF)))
-        for row in rows
-    ]
+    return [_coded_text(row[row != 0]) for row in values]
 
 
 def step_tasks(record: Record, leaves: Sequence[Leaf]) -> list[str]:

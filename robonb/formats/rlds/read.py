@@ -64,20 +64,14 @@ def _stretches(root: Path, info: Any, split: str, shard_of: Any) -> list[Stretch
 
 def _own_metadata(root: Path) -> dict[str, Any] | None:
     "What robonb stored beside a dataset that it wrote."
-    return (
-        read_json(root / METADATA).get("robonb")
-        if (root / PROVENANCE).exists() and (root / METADATA).exists()
-        else None
-    )
+    is_own = (root / PROVENANCE).exists() and (root / METADATA).exists()
+    return read_json(root / METADATA).get("robonb") if is_own else None
 
 
 def _modality(stored: dict[str, Any] | None) -> dict[str, Any] | None:
     "Annotations other than the task are texts in RLDS, and no longer the numbers that modality.json promises."
-    tasks = {
-        name: one
-        for name, one in ((stored or {}).get("annotation") or {}).items()
-        if one.get("original_key") == "task_index"
-    }
+    annotations = (stored or {}).get("annotation") or {}
+    tasks = {name: one for name, one in annotations.items() if one.get("original_key") == "task_index"}
     return stored and stored | {"annotation": tasks}
 
 # %% ../../../nbs/lib/formats/rlds/read.ipynb #89437b88
@@ -88,7 +82,9 @@ class RldsOrigin:
 
     def __init__(self, root: Path, cache: Path, split: str | None, fps: float | None, bgr: bool | None) -> None:
         self._opened_with = root, cache, split, fps, bgr
-        self.root, self.name, (self.info, self.schema) = root, dataset_name(root), read_description(root)
+        self.root = root
+        self.name = dataset_name(root)
+        self.info, self.schema = read_description(root)
         if not self.info.splits:
             raise DamagedError("no-episodes", root / INFO, "it lists no split")
         usual = "train" if "train" in self.info.splits else next(iter(self.info.splits))
@@ -98,7 +94,8 @@ class RldsOrigin:
             raise DamagedError("unsupported-format", root / INFO, f"its shards are stored as {stored_as}")
         shard_of = functools.cache(lambda path, count: Shard(path, count, self.schema, stored_as == "tfrecord", cache))
         self.stretches = _stretches(root, self.info, self.split, shard_of)
-        self.known, self.own = KNOWN.get(known_name(root, self.info.name) or "", UNKNOWN), _own_metadata(root) or {}
+        self.known = KNOWN.get(known_name(root, self.info.name) or "", UNKNOWN)
+        self.own = _own_metadata(root) or {}
         if self.own:  # it is RGB and has its own rate, whatever it is called
             self.known = Known(self.own["fps"], self.known.cameras)
         self.modality = _modality(self.own.get("modality"))
@@ -211,12 +208,8 @@ class RldsRecording:
         return RecordTable(self.record, self.episode_index, self._task_runs)
 
     def camera(self, name: str) -> tuple[RecordImages, list[Note]]:
-        return RecordImages(
-            self.record,
-            sized(self.origin.schema.leaves[self.origin.cameras[name].key], self.record),
-            (range(self.length),),
-            self.origin.bgr_in,
-        ), []
+        leaf = sized(self.origin.schema.leaves[self.origin.cameras[name].key], self.record)
+        return RecordImages(self.record, leaf, (range(self.length),), self.origin.bgr_in), []
 
     def spans(self) -> dict[str, list[Span]]:
         return {}
@@ -239,14 +232,7 @@ def open_rlds(
         raise ParameterError(f"fps must be above 0, not {fps}.")
     origin = RldsOrigin(root, cache, split, int(fps) if fps and fps == int(fps) else fps, bgr)
     others = [name for name in origin.info.splits if name != origin.split] if split is None else []
-    notes = [Note("other-splits", f"Only the split {origin.split} is read; split= chooses {some(others)} or all")]
+    text = f"Only the split {origin.split} is read; split= chooses {some(others)} or all"
+    notes = [Note("other-splits", text)] if others else []
     members = LazyList(len(origin.recordings), lambda at: Episode(origin.recordings[at], origin.features))
-    return Dataset(
-        members,
-        origin.fps,
-        origin.features,
-        [origin],
-        origin.own.get("info", {}),
-        origin.modality,
-        notes if others else [],
-    )
+    return Dataset(members, origin.fps, origin.features, [origin], origin.own.get("info", {}), origin.modality, notes)

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow_datasets as tfds
 
 from ...core.cache import digest
-from ...core.errors import DamagedError, ParameterError
+from ...core.errors import DamagedError, ParameterError, one_line
 from ...core.remote import fetch
 from ...core.storage import read_json, reading
 from ...data.columns import BOOKKEEPING, NUMERIC_DTYPES
@@ -118,7 +118,7 @@ def read_description(root: Path) -> tuple[Any, Schema]:
         info = tfds.builder_from_directory(root).info
         schema = Schema(info.features)
     except Exception as error:  # TFDS has no error type of its own for a bad description
-        cause = f"TFDS cannot read the description ({' '.join(str(error).split())[:200]})"
+        cause = f"TFDS cannot read the description ({one_line(error)})"
         raise DamagedError("bad-metadata", root / INFO, cause) from error
     if not any(leaf.per_step for leaf in schema.leaves.values()) or not hasattr(info.features["steps"], "feature"):
         raise DamagedError("not-a-dataset", root, "it is a TFDS dataset without `steps`, so it is not RLDS")
@@ -130,5 +130,4 @@ def split_instructions(info: Any, split: str) -> list[Any]:
     try:
         return list(info.splits[split].file_instructions)
     except (KeyError, ValueError, AssertionError) as error:
-        reason = " ".join(str(error).split())[:200]
-        raise ParameterError(f"Cannot open split {split!r} of {', '.join(info.splits)}: {reason}") from None
+        raise ParameterError(f"Cannot open split {split!r} of {', '.join(info.splits)}: {one_line(error)}") from None

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow_datasets as tfds
 from google.protobuf.message import DecodeError
 
+from ...core.errors import one_line
 from ...core.extras import tensorflow
 from .records import Read, RecordError, Span, locate_features
 from .schema import Leaf, feature_of
@@ -26,7 +27,8 @@ def _feature(read: Read, span: Span, leaf: Leaf) -> Any:
 
 def plain_values(read: Read, span: Span, leaf: Leaf) -> Array:
     "Numbers or bytes as `[values, *shape]`."
-    feature, storage = _feature(read, span, leaf), "bytes_list" if leaf.storage == "image" else leaf.storage
+    feature = _feature(read, span, leaf)
+    storage = "bytes_list" if leaf.storage == "image" else leaf.storage
     values, shape = getattr(feature, storage).value, () if leaf.storage == "image" else leaf.shape
     if feature.WhichOneof("kind") not in (storage, None) or len(values) % math.prod(shape):
         raise RecordError("bad-record", f"{leaf.key} does not hold {leaf.dtype} of shape {list(leaf.shape)}")
@@ -47,7 +49,7 @@ def other_values(read: Read, size: int, leaf: Leaf) -> Array:
         decoded = features.deserialize_example(example.SerializeToString())[leaf.key]
         tensors = list(decoded) if leaf.per_step else [decoded]
     except (tf.errors.OpError, ValueError) as error:
-        raise RecordError("bad-record", f"TFDS cannot decode {leaf.key}: {str(error)[:200]}") from None
+        raise RecordError("bad-record", f"TFDS cannot decode {leaf.key}: {one_line(error)}") from None
     values = [one.to_list() if isinstance(one, tf.RaggedTensor) else np.asarray(one) for one in tensors]
     if -1 in leaf.shape:
         return np.fromiter((one if isinstance(one, list) else one.tolist() for one in values), object, len(values))

@@ -6,9 +6,8 @@ __all__ = ['SHARD_BYTES', 'tfds_name', 'RldsWriter']
 # %% ../../../nbs/lib/formats/rlds/write.ipynb #a39d6bf2
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +99,19 @@ def _describe(root: Path, output: Path, plan: _Plan, shards: Mapping[str, Sequen
     own = {"fps": plan.dataset.fps, "info": plan.dataset.info, "modality": plan.dataset.modality, "names": names}
     write_json(root / METADATA, earlier | {"robonb": own})
 
+# %% ../../../nbs/lib/formats/rlds/write.ipynb #a04f4736
+def _in_shards(
+    found: Sequence[tuple[Episode, EpisodePart]], step_bytes: float
+) -> Iterator[tuple[str, tuple[Episode, ...], tuple[EpisodePart, ...]]]:
+    "The split, the episodes and the parts of each shard."
+    total_bytes = step_bytes * sum(len(episode) for episode, _ in found)
+    most_steps = min(SHARD_BYTES, max(SHARD_BYTES / 16, total_bytes / 32)) / step_bytes
+    for split in dict.fromkeys(episode.split for episode, _ in found):
+        members = (one for one in found if one[0].split == split)
+        for group in pack(members, lambda one: [len(one[0])], [most_steps]):
+            episodes, parts = zip(*group, strict=True)
+            yield split, episodes, parts
+
 # %% ../../../nbs/lib/formats/rlds/write.ipynb #b0cc185e
 @dataclass(frozen=True)
 class RldsWriter(Writer):
@@ -130,16 +142,10 @@ class RldsWriter(Writer):
         resized = tuple(name for name in cameras if cameras[name].shape != picture_shape(dataset.features[name]))
         fields = tuple(fields_of(dataset, cameras, [part.metadata for _, part in found]))
         step_bytes = found[0][1].table.row_bytes() + sum(math.prod(image.shape) / 10 for image in cameras.values())
-        most_steps = (
-            min(SHARD_BYTES, max(SHARD_BYTES / 16, step_bytes * sum(len(one) for one, _ in found) / 32)) / step_bytes
-        )
-        shards, order = [], list(dict.fromkeys(episode.split for episode, _ in found))
-        for split, members in groupby(
-            sorted(found, key=lambda one: order.index(one[0].split)), lambda one: one[0].split
-        ):
-            for group in pack(members, lambda one: [len(one[0])], [most_steps]):
-                episodes, parts = zip(*group, strict=True)
-                shards.append((tfds_name(split), episodes, ShardTask(parts, fields, resized, self.skip_broken)))
+        shards = [
+            (tfds_name(split), episodes, ShardTask(parts, fields, resized, self.skip_broken))
+            for split, episodes, parts in _in_shards(found, step_bytes)
+        ]
         notes = [*dataset.notes, *schema_notes(dataset, fields)]
         for origin in dataset.origins:
             others = sorted(name for name in set(walk_files(origin.root)) - origin.own_files() if name[0] != ".")
@@ -153,7 +159,9 @@ class RldsWriter(Writer):
         return _Plan(dataset, fields, shards, skipped, notes)
 
     def _execute(self, plan: _Plan, runner: Runner, root: Path) -> list[Episode]:
-        written, lines, shards = [], list[dict[str, Any]](), dict[str, list[tuple[Path, list[int]]]]()
+        written = []
+        lines = list[dict[str, Any]]()
+        shards = dict[str, list[tuple[Path, list[int]]]]()
         staged = runner.run([task for _, _, task in plan.shards], "Writing")
         for (split, episodes, _), item in zip(plan.shards, staged, strict=True):
             results = item.result()

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow_datasets as tfds
 
 from ...core.errors import Note, OutputError
-from ...data.columns import BOOKKEEPING, NUMERIC_DTYPES, STATE, Feature, dimension_names, is_numeric
+from ...data.columns import BOOKKEEPING, NUMERIC_DTYPES, STATE, Feature, dimension_names, is_numeric, short_name
 from ...data.dataset import Dataset
 from ..lerobot.survey import label_columns
 from .schema import Leaf, feature_of
@@ -61,10 +61,9 @@ def _column_field(name: str, feature: Feature, is_label: bool) -> Field:
     if feature["dtype"] == "string":
         return Field.of(path, "values", name, tfds.features.Text())
     is_trained_on = name == STATE or name.startswith("action")
+    is_scalar = feature["shape"] == [1] and not (is_trained_on or dimension_names(feature))
     tensor = tfds.features.Tensor(
-        shape=()
-        if feature["shape"] == [1] and not (is_trained_on or dimension_names(feature))
-        else tuple(feature["shape"]),
+        shape=() if is_scalar else tuple(feature["shape"]),
         dtype=np.dtype(feature["dtype"]).type,
         encoding="bytes" if feature["dtype"] == "float64" and not is_trained_on else "none",
         doc=", ".join(dimension_names(feature)) or None,
@@ -73,11 +72,8 @@ def _column_field(name: str, feature: Feature, is_label: bool) -> Field:
 
 
 def _metadata_field(key: str, values: Sequence[Any]) -> Field:
-    path = (
-        key.split(".")
-        if key.startswith(("episode_metadata.", "aspects.", "attributes."))
-        else ["episode_metadata", key]
-    )
+    is_nested = key.startswith(("episode_metadata.", "aspects.", "attributes."))
+    path = key.split(".") if is_nested else ["episode_metadata", key]
     kinds = {type(value) for value in values}
     if kinds == {str}:
         return Field.of(path, "values", key, tfds.features.Text())
@@ -100,32 +96,29 @@ def _without_clashes(fields: Sequence[Field]) -> list[Field]:
 
 def fields_of(dataset: Dataset, cameras: Mapping[str, Any], metadata: Sequence[Mapping[str, Any]]) -> list[Field]:
     "Every leaf of the result. `cameras` holds TFDS's feature for each, and `metadata` that of each episode."
-    schema, labels = getattr(dataset.origins[0], "schema", None), label_columns(dataset) if not dataset.is_lazy else {}
+    schema = getattr(dataset.origins[0], "schema", None)
+    labels = label_columns(dataset) if not dataset.is_lazy else {}
     leaves: dict[tuple[bool, str], Leaf] = (
         {(leaf.per_step, leaf.name): leaf for leaf in schema.leaves.values()} if schema else {}
     )
     fields = [Field.of(["steps", TASK], "labels", "task_index", tfds.features.Text())]
     fields += [Field.of(["steps", name], "flag", name, tfds.features.Scalar(np.bool_)) for name in FLAGS]
     for name, item in dataset.features.items():
-        if (
-            (leaf := leaves.get((True, name)))
-            and item | {"names": None} == as_feature(leaf) | {"names": None}
-            and name not in (*cameras, *FLAGS, TASK)
-        ):
+        leaf = None if name in (*cameras, *FLAGS, TASK) else leaves.get((True, name))
+        if leaf and item | {"names": None} == as_feature(leaf) | {"names": None}:
             fields.append(Field(leaf.path, "values", name, leaf.description))
         elif name not in (*cameras, *BOOKKEEPING, *FLAGS, TASK):
             fields.append(_column_field(name, item, name in labels))
     for name, feature in cameras.items():
-        short = name.removeprefix("observation.").removeprefix("images.")
+        short = short_name(name)
         path = leaves[True, name].path if leaves else ("steps", "observation", *short.split("."))
         fields.append(Field.of(path, "images", name, feature))
     for key in dict.fromkeys(key for entry in metadata for key in entry):
         leaf = leaves.get((False, key)) if len(dataset.origins) == 1 else None  # in a merge, episodes may lack it
-        fields.append(
-            Field(leaf.path, "images" if leaf.storage == "image" else "values", key, leaf.description)
-            if leaf
-            else _metadata_field(key, [entry.get(key) for entry in metadata])
-        )
+        if leaf:
+            fields.append(Field(leaf.path, "images" if leaf.storage == "image" else "values", key, leaf.description))
+        else:
+            fields.append(_metadata_field(key, [entry.get(key) for entry in metadata]))
     return _without_clashes(fields)
 
 

@@ -96,7 +96,8 @@ class ShardTask:
         return sum(part.table.length for part in self.parts)
 
     def run(self, path: Path) -> list[dict[str, Any]]:
-        features, results = tfds_features(self.fields, images_as_bytes=True), list[dict[str, Any]]()
+        features = tfds_features(self.fields, images_as_bytes=True)
+        results = list[dict[str, Any]]()
         serializer = tfds.core.example_serializer.ExampleSerializer(features.get_serialized_info())
         with open(path, "wb") as file:
             for part in self.parts:
@@ -132,6 +133,5 @@ class ShardTask:
             values.append((field.path, value))
         if "timestamp" not in stored.column_names or not part.source_fps:
             return nested(values), None
-        return nested(values), off_grid(
-            to_numpy(stored["timestamp"]), kept_rows(len(stored), part.steps), part.source_fps
-        )
+        rows = kept_rows(len(stored), part.steps)
+        return nested(values), off_grid(to_numpy(stored["timestamp"]), rows, part.source_fps)

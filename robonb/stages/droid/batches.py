@@ -41,9 +41,8 @@ class OpenShards:
     "Reads from the records of episodes."
 
     def __init__(self) -> None:
-        self._open = functools.lru_cache(min(4096, abs(resource.getrlimit(resource.RLIMIT_NOFILE)[0]) // 4))(
-            _Descriptor
-        )
+        most_files = abs(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+        self._open = functools.lru_cache(min(4096, most_files // 4))(_Descriptor)
 
     def read(self, episode: DroidEpisode, *spans: Sequence[int]) -> list[bytes]:
         try:

@@ -98,7 +98,8 @@ class KeptSteps:
         self._episodes, self._starts, ends = np.array(kept, np.int64).reshape(-1, 3).T
         self._firsts = np.cumsum(np.r_[0, ends - self._starts])
         self.per_episode = np.bincount(self._episodes, ends - self._starts, len(episodes)).astype(np.int64)
-        counts.kept_episodes, counts.kept_steps = int(np.count_nonzero(self.per_episode)), int(self._firsts[-1])
+        counts.kept_episodes = int(np.count_nonzero(self.per_episode))
+        counts.kept_steps = int(self._firsts[-1])
 
     def __len__(self) -> int:
         return self.coverage.kept_steps

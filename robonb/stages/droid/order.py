@@ -28,9 +28,8 @@ def _windowed(per_episode: Array, share: slice, window: int, shared: np.random.G
     episodes = shared.permutation(len(per_episode))
     counts, firsts = per_episode[episodes], (np.cumsum(per_episode) - per_episode)[episodes]
     entries = np.cumsum(counts) - counts
-    numbers = np.repeat((firsts - entries).astype(np.int32), counts)[share] + np.arange(
-        share.start, share.stop, dtype=np.int32
-    )
+    numbers = np.repeat((firsts - entries).astype(np.int32), counts)[share]
+    numbers += np.arange(share.start, share.stop, dtype=np.int32)
     due = shared.random(len(numbers))
     due *= window
     due += np.repeat(entries.astype(np.int32), counts)[share]
@@ -66,7 +65,8 @@ class StepOrder:
         return int(self.share.stop - self.share.start)
 
     def _make_epoch(self, epoch: int) -> tuple[Array, Array, Array]:
-        numbers, draws = np.arange(len(self.kept), dtype=np.int32), np.zeros((len(self.kept.per_episode), 2))
+        numbers = np.arange(len(self.kept), dtype=np.int32)
+        draws = np.zeros((len(self.kept.per_episode), 2))
         if self.seed is not None:
             shared = np.random.default_rng([*self.seed, epoch])
             draws = shared.random(draws.shape)

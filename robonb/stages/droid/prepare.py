@@ -151,14 +151,10 @@ def prepare_droid(
     "Index DROID, and write its filter dictionary and openpi's normalisation statistics into `output_dir`."
     if data_dir is None or filter_last_n_in_ranges < 0:
         raise ParameterError("Give data_dir, and a filter_last_n_in_ranges from 0 up.")
-    (folder, sources), space = (
-        _locate(data_dir, datasets, cache_dir=cache_dir, force_download=force_download),
-        DroidActionSpace.of(action_space),
-    )
-    roots, output = (
-        [source.folder(folder, cache_dir, force_download) for source in sources],
-        local_path(output_dir or "droid_assets"),
-    )
+    folder, sources = _locate(data_dir, datasets, cache_dir=cache_dir, force_download=force_download)
+    space = DroidActionSpace.of(action_space)
+    roots = [source.folder(folder, cache_dir, force_download) for source in sources]
+    output = local_path(output_dir or "droid_assets")
     if inside := [root for root in roots if output.is_relative_to(root)]:
         raise OutputError(f"The output {output} is inside the input {inside[0]}.")
     dictionaries = {

@@ -92,10 +92,10 @@ class LatentsResult:
         lines = [
             f"Stride {self.stride}, which is {self.fps:.4g} fps: set action_per_frame = {self.action_per_frame}",
             "Cameras: " + ", ".join(f"{camera} ({height}x{width})" for camera, (height, width) in sizes.items()),
-            *[f"Skipped {counted(len(self.too_short), 'segment')} too short for two latent frames"]
-            * bool(self.too_short),
-            *self.notes,
         ]
+        if self.too_short:
+            lines.append(f"Skipped {counted(len(self.too_short), 'segment')} too short for two latent frames")
+        lines += self.notes
         kept = f", and kept {len(self.files) - self.written:,}" * (self.written < len(self.files))
         return "\n- ".join([f"Wrote {counted(self.written, 'latent file')} to {self.path / 'latents'}{kept}", *lines])
 
@@ -165,18 +165,19 @@ def encode_latents(
     "Add LingBot-VA's latent files to a dataset, or to a v2.1 copy of it at `output_path`."
     if dataset_path is None:
         raise ParameterError("Give dataset_path, the dataset to encode.")
-    dataset = (
-        dataset_path
-        if isinstance(dataset_path, Dataset)
-        else open_dataset(dataset_path, split, fps=fps, force_download=force_download)
-    )
+    if isinstance(dataset_path, Dataset):
+        dataset = dataset_path
+    else:
+        dataset = open_dataset(dataset_path, split, fps=fps, force_download=force_download)
     dataset = replace(dataset, members=[episode for episode in dataset.indexed(num_workers, executor) if len(episode)])
     if isinstance(segments, str):
         segments = input_path(segments, force_download=force_download)
-    sizes, found = _camera_sizes(dataset, cameras, (height, width)), find_segments(dataset, segments)
+    sizes = _camera_sizes(dataset, cameras, (height, width))
+    found = find_segments(dataset, segments)
     if output_path is None:
         require_in_place(dataset, found, action_keys)
-    models, device = Models.of(model, text_model, dtype), device if executor else checked_device(device)
+    models = Models.of(model, text_model, dtype)
+    device = device if executor else checked_device(device)
     sampling = Sampling(known_rate(dataset.fps), target_fps, group=models.frames_per_latent)
     if not any(len(sampling.frame_ids(segment)) > 1 for own in found for segment in own):
         raise ParameterError(

@@ -86,17 +86,12 @@ class LatentFile:
     def is_current(self, stored: object) -> bool:
         if not isinstance(stored, dict) or self.other_setting(stored):
             return False
-        return bool(
-            stored.get("text") == self.fields["text"]
-            and stored["robonb"].get("source") == self.fields["robonb"]["source"]
-        )
+        same_frames = stored["robonb"].get("source") == self.fields["robonb"]["source"]
+        return bool(same_frames and stored.get("text") == self.fields["text"])
 
     def save(self, latent: torch.Tensor, text_emb: torch.Tensor) -> None:
         "Write a latent of `[channels, f, h, w]`, as rows over frame, height and width."
         sizes = dict(zip(("latent_num_frames", "latent_height", "latent_width"), latent.shape[1:], strict=True))
-        rows = (
-            latent.permute(1, 2, 3, 0)
-            .flatten(0, 2)
-            .to(torch.bfloat16, copy=True, memory_format=torch.contiguous_format)
-        )
+        rows = latent.permute(1, 2, 3, 0).flatten(0, 2)
+        rows = rows.to(torch.bfloat16, copy=True, memory_format=torch.contiguous_format)
         save_tensors({"latent": rows, **sizes, "text_emb": text_emb, **self.fields}, self.path)

@@ -6,7 +6,7 @@ __all__ = ['TEXT_TOKENS', 'checked_device', 'Models', 'clean_text', 'embed_texts
 # %% ../../../nbs/lib/stages/latents/models.ipynb #d52471fe
 import functools
 import html
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -92,9 +92,8 @@ def embed_texts(models: Models, texts: Sequence[str], device: str) -> Iterator[t
         tokenizer = AutoTokenizer.from_pretrained(models.text_source, subfolder="tokenizer")
     for start in range(0, len(texts), 16):
         cleaned = list(map(clean_text, texts[start : start + 16]))
-        tokens = tokenizer(cleaned, padding=True, truncation=True, max_length=TEXT_TOKENS, return_tensors="pt").to(
-            device
-        )
+        tokens = tokenizer(cleaned, padding=True, truncation=True, max_length=TEXT_TOKENS, return_tensors="pt")
+        tokens = tokens.to(device)
         hidden = encoder(tokens.input_ids, tokens.attention_mask).last_hidden_state.to("cpu", torch.bfloat16)
         yield from (rows[mask.cpu().bool()] for rows, mask in zip(hidden, tokens.attention_mask, strict=True))
 
@@ -122,16 +121,22 @@ class VideoEncoder:
         return float(64 * self.vae.config.base_dim * self.dtype.itemsize / (self.vae.config.patch_size or 1) ** 2)
 
     @torch.inference_mode()
-    def encode(self, frames: torch.Tensor) -> torch.Tensor:
-        "uint8 `[B, F, H, W, 3]` as the normalised mean of the posterior, float32 `[B, channels, f, h, w]` on the CPU."
+    def encode(self, pieces: Iterable[torch.Tensor]) -> torch.Tensor:
+        """The normalised mean of the posterior, float32 `[B, channels, f, h, w]` on the CPU.
+
+        The video comes in pieces of uint8 `[B, F, H, W, 3]`, which each end with a whole group.
+        """
         self.vae.clear_cache()
-        cache, config, means = [None] * len(self.vae._enc_feat_map), self.vae.config, []
-        for end in range(1, frames.shape[1] + 1, self.group):
-            pixels = frames[:, max(0, end - self.group) : end].to(self.device, non_blocking=True)
-            video = (pixels.permute(0, 4, 1, 2, 3) / 127.5 - 1).to(self.dtype).contiguous()
-            features = self.vae.encoder(patchify(video, config.patch_size or 1), feat_cache=cache, feat_idx=[0])
-            means.append(self.vae.quant_conv(features)[:, : config.z_dim])
-        return (torch.cat(means, dim=2).to("cpu", torch.float32) - self.mean) / self.std
+        cache = [None] * len(self.vae._enc_feat_map)
+        config = self.vae.config
+        means = list[torch.Tensor]()
+        for frames in pieces:
+            for end in range(self.group if means else 1, frames.shape[1] + 1, self.group):
+                pixels = frames[:, max(0, end - self.group) : end].to(self.device, non_blocking=True)
+                video = (pixels.permute(0, 4, 1, 2, 3) / 127.5 - 1).to(self.dtype).contiguous()
+                features = self.vae.encoder(patchify(video, config.patch_size or 1), feat_cache=cache, feat_idx=[0])
+                means.append(self.vae.quant_conv(features)[:, : config.z_dim].clone())
+        return torch.cat(means, dim=2).to("cpu", torch.float32).sub_(self.mean).div_(self.std)
 
     @torch.inference_mode()
     def decode(self, latent: torch.Tensor) -> torch.Tensor:

@@ -7,11 +7,11 @@ __all__ = ['HOST_BYTES', 'TextStore', 'plan_batches', 'write_latents', 'claimed'
 import os
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import cycle
+from itertools import chain, cycle, islice, pairwise, starmap
 from pathlib import Path
 from typing import IO, Any
 
@@ -36,7 +36,8 @@ class TextStore:
         places, self.width = {}, 0
         with progress_bar("Texts", len(texts), "texts") as advance:
             for text, rows in zip(texts, embed_texts(models, texts, device), strict=True):
-                places[text], self.width = slice(file.tell() // 2, file.tell() // 2 + rows.numel()), rows.shape[1]
+                places[text] = slice(file.tell() // 2, file.tell() // 2 + rows.numel())
+                self.width = rows.shape[1]
                 file.write(rows.view(torch.int16).numpy().tobytes())
                 advance(1)
         file.flush()
@@ -59,28 +60,37 @@ def plan_batches(files: Sequence[LatentFile], bytes_per_pixel: float, device_byt
             batches.append([file])
     return batches
 
+# %% ../../../nbs/lib/stages/latents/pipeline.ipynb #81057266
+def _decoded(
+    batch: Sequence[LatentFile], group: int, workers: int | None
+) -> tuple[torch.Tensor, Iterable[torch.Tensor]]:
+    "The first piece of a batch's frames, and the others, of which there are usually none."
+    size, longest = batch[0].size, len(batch[0].source)
+    clips = [resized_frames(file.source, size) for file in batch]
+    step = group * max(1, HOST_BYTES // (3 * size[0] * size[1] * len(batch) * group))
+    first, *rest = starmap(range, pairwise([0, *range(1 + step, longest, step), longest]))
 
-def _decoded(batch: Sequence[LatentFile], workers: int | None) -> torch.Tensor:
-    frames = np.zeros((len(batch), len(batch[0].source), *batch[0].size, 3), np.uint8)
+    def piece(span: range) -> torch.Tensor:
+        frames = np.zeros((len(batch), len(span), *size, 3), np.uint8)
 
-    def fill(row: int) -> None:
-        with located(batch[row].episode_index, batch[row].camera):
-            for at, picture in enumerate(resized_frames(batch[row].source, batch[row].size)):
-                frames[row, at] = picture
+        def fill(row: int) -> None:
+            with located(batch[row].episode_index, batch[row].camera):
+                for at, picture in enumerate(islice(clips[row], len(span) if span.stop < longest else None)):
+                    frames[row, at] = picture
 
-    parallel_map(fill, range(len(batch)), workers=workers)
-    return torch.from_numpy(frames)
+        parallel_map(fill, range(len(batch)), workers=workers)
+        return torch.from_numpy(frames)
 
+    return piece(first), parallel_stream(piece, rest, workers=1, ahead=1)
 
-def _encoded(encoder: VideoEncoder, frames: torch.Tensor) -> torch.Tensor:
-    "The estimate of memory may be wrong, or another program may take some. Then the batch goes in halves."
+# %% ../../../nbs/lib/stages/latents/pipeline.ipynb #6621c453
+def _encoded(encoder: VideoEncoder, frames: torch.Tensor, rest: Iterable[torch.Tensor] = ()) -> torch.Tensor:
     try:
-        return encoder.encode(frames)
+        return encoder.encode(chain([frames], rest))
     except torch.OutOfMemoryError:
         if len(frames) == 1:
-            raise RobonbError(
-                f"One clip of {frames.shape[3]}x{frames.shape[2]} does not fit on {encoder.device}."
-            ) from None
+            size = f"{frames.shape[3]}x{frames.shape[2]}"
+            raise RobonbError(f"One clip of {size} does not fit on {encoder.device}.") from None
     return torch.cat([_encoded(encoder, half) for half in frames.chunk(2)])
 
 # %% ../../../nbs/lib/stages/latents/pipeline.ipynb #65b45b12
@@ -109,8 +119,8 @@ def write_latents(
                 file.save(latent[:, : 1 + (len(file.source) - 1) // encoder.group], texts[file.fields["text"]])
             return sum(len(file.source) for file in done[0])
 
-        decoded = parallel_stream(lambda batch: (batch, _decoded(batch, workers)), batches, workers=1, ahead=1)
-        latents = ((batch, _encoded(encoder, frames)) for batch, frames in decoded)
+        decoded = parallel_stream(lambda batch: _decoded(batch, encoder.group, workers), batches, workers=1, ahead=1)
+        latents = ((batch, _encoded(encoder, *frames)) for batch, frames in zip(batches, decoded, strict=True))
         with progress_bar("Encoding", sum(len(file.source) for file in files), "frames") as advance:
             for frames in parallel_stream(save, latents, workers=1, ahead=1):
                 advance(frames)

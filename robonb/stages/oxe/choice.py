@@ -14,7 +14,7 @@ from ...core.errors import ParameterError, refuse_unknown, some
 from ...core.remote import below, input_path
 from ...core.storage import PathLike
 from ...core.stores import MissingError
-from ...data.columns import colour_cameras
+from ...data.columns import colour_cameras, short_name
 from ...data.dataset import Dataset
 from ...data.episode import Episode, camera_named
 from ...formats.io import is_dataset, open_dataset
@@ -34,11 +34,8 @@ def _dataset_folder(path: PathLike, names: Sequence[str], cache_dir: Any, force_
         with suppress(MissingError):
             if is_dataset(folder := input_path(below(path, name), cache_dir, force_download)):
                 return folder
-    return (
-        folder
-        if is_dataset(folder := input_path(path, cache_dir, force_download))
-        else named_dataset(folder, names[-1])
-    )
+    folder = input_path(path, cache_dir, force_download)
+    return folder if is_dataset(folder) else named_dataset(folder, names[-1])
 
 
 def open_named(
@@ -67,7 +64,7 @@ def known_facts(dataset: Dataset) -> Known:
 
 def camera_key(camera: str) -> str:
     "A camera as it is named in a clip's file."
-    return re.sub(r"[^\w.-]", "_", camera.removeprefix("observation.").removeprefix("images."))
+    return re.sub(r"[^\w.-]", "_", short_name(camera))
 
 
 def chosen_cameras(dataset: Dataset, asked: Sequence[str] | None) -> list[str]:

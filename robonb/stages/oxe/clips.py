@@ -66,7 +66,8 @@ class Clip:
         with suppress(DamagedError):
             if self.path.exists() and len(index_video(self.path)) == len(self.source):
                 return True
-        target, rate = VideoFormat("h264", self.size[1], self.size[0]), frame_rate(self.settings.fps)
+        target = VideoFormat("h264", self.size[1], self.size[0])
+        rate = frame_rate(self.settings.fps)
         with suppress(_BlackCamera), located(self.episode_index, self.camera), atomic_file(self.path) as temporary:
             encode(self._frames(target), temporary, target, rate, _X264, faststart=True)
             return True

@@ -36,7 +36,13 @@ SKIPPED = "skipped.jsonl"
 _CLIP_FILES = r"shard_\d+/episode_\d+/clip@[^/]+\.mp4"
 _EPISODES_PER_ROUND = 256
 
-# %% ../../../nbs/lib/stages/oxe/export.ipynb #52d9cd40
+# %% ../../../nbs/lib/stages/oxe/export.ipynb #b62853c3
+def _why_no_clips(episode: Episode) -> str | None:
+    if episode.recording.discarded:
+        return "discarded"
+    return "no steps" if not len(episode) else None if episode.task.strip() else "no task"
+
+
 def _attempt(clip: Clip) -> bool | DamagedError:
     try:
         return clip.write()
@@ -79,14 +85,10 @@ class Exporter:
     def _clips(self, episode: Episode) -> list[tuple[Clip, Row]]:
         number, found = episode.episode_index, []
         try:
-            if episode.recording.discarded or not len(episode) or not (task := episode.task).strip():
-                self._skip(
-                    number,
-                    None,
-                    "discarded" if episode.recording.discarded else "no task" if len(episode) else "no steps",
-                )
+            if why_not := _why_no_clips(episode):
+                self._skip(number, None, why_not)
                 return []
-            label = "failure" if has_failed(episode) else "successful"
+            task, label = episode.task, "failure" if has_failed(episode) else "successful"
         except DamagedError as error:
             self._skip(number, None, error)
             return []
@@ -112,7 +114,8 @@ class Exporter:
 # %% ../../../nbs/lib/stages/oxe/export.ipynb #95bec065
 def _summary(exporter: Exporter, dataset: Dataset, capped: int) -> str:
     rows, cameras = exporter.rows, list(map(camera_key, exporter.cameras))
-    failures, episodes = sum(row.quality_label == "failure" for row in rows), {Path(row.frames).parent for row in rows}
+    failures = sum(row.quality_label == "failure" for row in rows)
+    episodes = {Path(row.frames).parent for row in rows}
     lines = [
         f"Wrote {counted(len(rows), 'clip')} of {counted(len(episodes), 'episode')} to {exporter.folder}",
         f"- {counted(len({row.task for row in rows}), 'task')}; {counted(failures, 'clip')} labelled failure",
@@ -124,9 +127,9 @@ def _summary(exporter: Exporter, dataset: Dataset, capped: int) -> str:
         lines.append(f"- Skipped {counted(number, 'episode' if whole else 'clip')}: {reason}")
     if absent := [key for key in known_facts(dataset).cameras if f"observation.{key}" not in dataset.cameras]:
         lines.append(f"- Robometer's cameras that the data lacks: {', '.join(absent)}")
-    return "\n".join(
-        lines + [f"- Skipped {counted(capped, 'episode')}: past Robometer's cap for this dataset"] * bool(capped)
-    )
+    if capped:
+        lines.append(f"- Skipped {counted(capped, 'episode')}: past Robometer's cap for this dataset")
+    return "\n".join(lines)
 
 # %% ../../../nbs/lib/stages/oxe/export.ipynb #84f12d0d
 AllOrCount = Annotated[Count | None, Before(lambda value: None if str(value).strip() == "-1" else value)]
@@ -158,11 +161,8 @@ def export_oxe(
     executor: Executor | None = None,
 ) -> Any:
     "Write a dataset's clips and table under `output_dir`, and return the table as a `datasets.Dataset`."
-    if (
-        dataset_path is None
-        or output_dir is None
-        or not re.fullmatch(r"\w[\w.-]*", name := (dataset_name or "").strip())
-    ):
+    name = (dataset_name or "").strip()
+    if dataset_path is None or output_dir is None or not re.fullmatch(r"\w[\w.-]*", name):
         raise ParameterError(
             "Give dataset_path, output_dir, and a dataset_name of letters and digits, such as oxe_droid."
         )
@@ -171,7 +171,9 @@ def export_oxe(
             f"fps must be from above 0 to 1000, shortest_edge_size at most {MAX_SIDE}, and num_workers from -1 up."
         )
     stored = open_named(dataset_path, name, split, version, force_download, bgr=bgr, cache_dir=cache_dir)
-    cap, origin, folder = known_facts(stored).most_episodes, stored.origins[0], local_path(output_dir) / name.lower()
+    cap = known_facts(stored).most_episodes
+    origin = stored.origins[0]
+    folder = local_path(output_dir) / name.lower()
     dataset = stored[:cap] if cap and len(stored) > cap else stored
     settings = ClipSettings(max_frames or -1, fps, shortest_edge_size, center_crop)
     workers = min(default_workers(), 8) if num_workers == -1 else max(1, num_workers)
@@ -183,7 +185,8 @@ def export_oxe(
         "max_trajectories": max_trajectories,
         "text_model": Path(text_model).name,
     }
-    model, is_own = load_text_model(text_model), re.compile(f"{_CLIP_FILES}|{TABLE_FILES}|{SKIPPED}").fullmatch
+    model = load_text_model(text_model)
+    is_own = re.compile(f"{_CLIP_FILES}|{TABLE_FILES}|{SKIPPED}").fullmatch
     with collection(folder, "oxe", made_from, chosen, is_own, overwrite, [origin.root]) as files:
         exporter.run(dataset, max_trajectories)
         files.keep_only({row.frames.partition("/")[2] for row in exporter.rows})

@@ -67,15 +67,8 @@ def select(found: list[Choice], selector: str, section: str) -> Choice:
         raise ParameterError(f"The config's {section} has no dataset.")
     wanted = selector.strip()
     matches = [one for one in found if (wanted in (one.key, one.name, str(one)) if wanted else one.key == found[0].key)]
-    if len(matches) != 1:
-        problem = (
-            f"{wanted!r} is ambiguous"
-            if wanted and matches
-            else f"there is no {wanted!r}"
-            if wanted
-            else "there are several"
-        )
-        raise ParameterError(
-            f"In {section}, {problem}. Give dataset, from: {some(list(map(str, matches or found)), 30)}."
-        )
-    return matches[0]
+    if len(matches) == 1:
+        return matches[0]
+    problem = f"{wanted!r} is ambiguous" if matches else f"there is no {wanted!r}"
+    names = some(list(map(str, matches or found)), 30)
+    raise ParameterError(f"In {section}, {problem if wanted else 'there are several'}. Give dataset, from: {names}.")

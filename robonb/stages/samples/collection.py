@@ -21,7 +21,7 @@ from .canvas import MODES, resolution_of
 from .choice import Node
 from .config import importable
 from .reader import Read, Reader, seeded
-from .windows import Item
+from .windows import ActionWindows, Item
 
 DERIVED = ("name", "prompt", "resolution", "raw_action_dim")
 
@@ -36,16 +36,15 @@ class SampleArgs(dict[str, Any]):
             raise AttributeError(name) from None
 
 
+def _batched(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value[None]
+    return torch.tensor([value]) if isinstance(value, Number) else [value]
+
+
 def as_batch(item: Item) -> Item:
     "An item as a batch of one."
-    return {
-        key: value[None]
-        if isinstance(value, torch.Tensor)
-        else torch.tensor([value])
-        if isinstance(value, Number)
-        else [value]
-        for key, value in item.items()
-    }
+    return {key: _batched(value) for key, value in item.items()}
 
 # %% ../../../nbs/lib/stages/samples/collection.ipynb #c2a8e046
 def _built(node: Node, folder: Path | None) -> Any:
@@ -75,6 +74,11 @@ class EvalSamples:
     @functools.cached_property
     def readers(self) -> list[Reader]:
         return [Reader(_built(node, self.folder)) for node in self.nodes]
+
+    @property
+    def windows(self) -> list[ActionWindows]:
+        "Those of the datasets that are robonb's own."
+        return [reader.dataset for reader in self.readers if isinstance(reader.dataset, ActionWindows)]
 
     @functools.cached_property
     def indices(self) -> range:

@@ -22,7 +22,7 @@ from hydra.initialize import get_gh_backup, restore_gh_from_backup
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ...core.errors import DamagedError, ParameterError
+from ...core.errors import DamagedError, ParameterError, one_line
 from ...core.storage import read_text
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 2**21, 40, 50_000
@@ -125,6 +125,9 @@ def _from_text(path: Path, experiment: str | None) -> Any:
     return config
 
 # %% ../../../nbs/lib/stages/samples/config.ipynb #0653f807
+_LIBRARY_ERRORS = yaml.YAMLError, OmegaConfBaseException, HydraException
+
+
 @contextmanager
 def config_errors(name: object) -> Iterator[None]:
     "Turn the ways in which a config can be wrong into one line."
@@ -134,22 +137,9 @@ def config_errors(name: object) -> Iterator[None]:
         raise ParameterError(f"Cannot read the config {error}") from None
     except ParameterError:
         raise
-    except (
-        ValueError,
-        RecursionError,
-        OSError,
-        ImportError,
-        SyntaxError,
-        yaml.YAMLError,
-        OmegaConfBaseException,
-        HydraException,
-    ) as error:
-        cause = (
-            _TOO_MUCH
-            if isinstance(error, RecursionError)
-            else " ".join(str(error).partition("Config search path")[0].split())
-        )
-        raise ParameterError(f"Cannot use the config {name}: {cause[:400]}") from None
+    except (ValueError, RecursionError, OSError, ImportError, SyntaxError, *_LIBRARY_ERRORS) as error:
+        cause = _TOO_MUCH if isinstance(error, RecursionError) else str(error).partition("Config search path")[0]
+        raise ParameterError(f"Cannot use the config {name}: {one_line(cause, 400)}") from None
 
 
 def load_config(path: Path | None, experiment: str | None = None) -> DictConfig:

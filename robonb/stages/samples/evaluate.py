@@ -36,7 +36,8 @@ _USUAL_CREDENTIALS = Path("credentials/gcp_checkpoint.secret")
 
 # %% ../../../nbs/lib/stages/samples/evaluate.ipynb #c142bf8f
 def modes_of(model_mode: Sequence[str]) -> list[str]:
-    typed = [mode.strip().lower() for mode in model_mode]
+    "The modes that one name or several stand for."
+    typed = [mode.strip().lower() for mode in ([model_mode] if isinstance(model_mode, str) else model_mode)]
     refuse_unknown(typed, ["joint", *MODES, "wam", "vision"], "model_mode")
     return list(dict.fromkeys(mode for one in typed for mode in (MODES if one == "joint" else [one])))
 
@@ -75,9 +76,9 @@ def _to_build(choice: Choice, settings: Node, dataset_kwargs: Mapping[str, Any],
     inner |= settings
     for node in (outer, inner):
         node |= {key: off for key, off in {"cfg_dropout_rate": 0, "shuffle": False}.items() if key in node}
-    inner |= ({"credential_path": str(credentials)} if credentials and "credential_path" in inner else {}) | dict(
-        dataset_kwargs
-    )
+    if credentials and "credential_path" in inner:
+        inner["credential_path"] = str(credentials)
+    inner |= dataset_kwargs
     if "_target_" in outer:
         return outer
     if "_target_" not in inner:
@@ -95,7 +96,9 @@ def _nodes(
     val_fraction: float | None,
 ) -> list[Node]:
     "What to build, with the root, the split and the statistics settled."
-    inner, own, configured = choice.inner, is_windows(choice.inner), locations(choice.inner, rooting)
+    inner = choice.inner
+    own = is_windows(choice.inner)
+    configured = locations(choice.inner, rooting)
     if rooting.override or rooting.path_map:
         inner["root"] = rooting.moved(inner.get("root"), whole=not own)
     shares_root = [
@@ -148,10 +151,8 @@ def eval_samples(
     sample_overrides: Options = None,
 ) -> EvalSamples:
     "The samples of one dataset of a training config, or of the dataset at `dataset_path`."
-    experiment, modes = (
-        dataset_experiment or experiment,
-        modes_of([model_mode] if isinstance(model_mode, str) else model_mode),
-    )
+    experiment = dataset_experiment or experiment
+    modes = modes_of(model_mode)
     if (dataset_path is None) == (config_file is None and not experiment):
         raise ParameterError("Give either a config_file or a dataset_path. With a config, root_override sets the path.")
     overrides = {key: value for key, value in (sample_overrides or {}).items() if value is not None}
@@ -163,16 +164,14 @@ def eval_samples(
     rooting = Rooting(
         as_list(root_override or gcs_root_override), gcs_path_map or {}, cache_dir, force_download, credentials
     )
-    config, kwargs = None if config_file is None else _config_path(config_file, rooting), dict(dataset_kwargs or {})
+    config = None if config_file is None else _config_path(config_file, rooting)
+    kwargs = dict(dataset_kwargs or {})
     with importable(folder := config and config.parent):
         if dataset_path is None:
             choice, trained_on, is_from_val = _from_config(config, experiment, dataset, split)
         else:
-            choice, trained_on, is_from_val = (
-                Choice("", {"_target_": "robonb.ActionWindows", "root": os.fspath(dataset_path)}),
-                [],
-                False,
-            )
+            choice = Choice("", {"_target_": "robonb.ActionWindows", "root": os.fspath(dataset_path)})
+            trained_on, is_from_val = [], False
         label = sample_name or dataset.rpartition("/")[2] or choice.name or choice.key
         if dataset_name_override:
             _rename(choice.inner, dataset_name_override)

@@ -4,7 +4,6 @@
 __all__ = ['TABLE', 'ExportedSamples', 'export_samples']
 
 # %% ../../../nbs/lib/stages/samples/export.ipynb #7730e23a
-import inspect
 import json
 import re
 import tempfile
@@ -13,22 +12,21 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any
 
 from ...core.cache import digest
 from ...core.cluster import on_cluster
 from ...core.collection import collection
 from ...core.errors import ParameterError, counted
 from ...core.parallel import in_parts, parallel_map
-from ...core.parameters import Count, Names, PathParameter, Typed, Unset, checked
+from ...core.parameters import Count, PathParameter, checked, with_options_of
 from ...core.remote import fetch, input_path
 from ...core.staging import explained
 from ...core.storage import local_path, read_json, walk_files, write_jsonl
 from ...formats.provenance import content_stamp
 from .collection import EvalSamples
-from .evaluate import Options, Roots, eval_samples, modes_of
+from .evaluate import eval_samples, modes_of
 from .files import ACTIONS, ARGUMENTS, CONDITIONING, FIRST_FRAME, VIDEO, write_samples
-from .windows import ActionWindows
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -75,105 +73,76 @@ def _write_part(samples: EvalSamples, output_dir: Path, indices: Sequence[int]) 
     for in_each_mode in samples.by_index(indices, samples.modes):
         write_samples(in_each_mode, output_dir)
 
-
-def _export(
-    samples: EvalSamples, output: Path, overwrite: bool, workers: int | None, executor: Executor | None
-) -> ExportedSamples:
-    windows = [reader.dataset for reader in samples.readers if isinstance(reader.dataset, ActionWindows)]
-    origins, folder = [origin for one in windows for origin in one.dataset.origins], output / samples.label
+# %% ../../../nbs/lib/stages/samples/export.ipynb #1f87be5d
+def _settings(samples: EvalSamples) -> dict[str, str]:
     with explained(Path(tempfile.gettempdir())):  # measuring takes a scratch file
-        normalisers = [one.normaliser for one in windows]
-    # A config may hold secrets, so only a digest of it is recorded.
-    nodes = [
-        {key: value for key, value in node.items() if key not in ("root", "cache_dir", "stats") or not windows}
-        for node in samples.nodes
-    ]
-    settings = {
-        "dataset": digest(json.dumps(nodes, default=lambda value: getattr(value, "__qualname__", type(value).__name__)))
-    }
-    settings |= {
+        normalisers = [one.normaliser for one in samples.windows]
+    places = ("root", "cache_dir", "stats") if samples.windows else ()
+    nodes = [{key: value for key, value in node.items() if key not in places} for node in samples.nodes]
+    described = json.dumps(nodes, default=lambda value: getattr(value, "__qualname__", type(value).__name__))
+    origins = [origin for one in samples.windows for origin in one.dataset.origins]
+    return {
+        "dataset": digest(described),
         "source": digest(*map(content_stamp, origins), *normalisers),
         "sample_overrides": digest(samples.overrides),
     }
+
+# %% ../../../nbs/lib/stages/samples/export.ipynb #379c6c6c
+def _write_missing(samples: EvalSamples, output: Path, workers: int | None, executor: Executor | None) -> int:
+    "Write the windows that lack a mode, and say how many there were."
+
+    def is_whole(index: int) -> bool:
+        return all((output / samples.label / mode / str(index) / ARGUMENTS).exists() for mode in samples.modes)
+
+    due = [index for index in samples.indices if not is_whole(index)]
+    for one in samples.windows:
+        one.episodes_of(due).select_cameras(one.camera).fetched()
+    parts = in_parts(due, 1 if any(reader.is_stream for reader in samples.readers) else 64 if executor else 1024)
+    write = partial(_write_part, samples, output)
+    parallel_map(write, parts, workers=workers, executor=executor, label="Writing", unit="windows", weight=len)
+    return len(due)
+
+# %% ../../../nbs/lib/stages/samples/export.ipynb #ba6770d4
+def _export(
+    samples: EvalSamples, output: Path, overwrite: bool, workers: int | None, executor: Executor | None
+) -> ExportedSamples:
+    folder = output / samples.label
+    sources = [origin.root for one in samples.windows for origin in one.dataset.origins]
     chosen = {"model_mode": samples.modes, "sample_stride": samples.stride, "num_samples": samples.most}
     is_own = re.compile(rf"\w+/\d+/({_FILES})|{TABLE}").fullmatch
-    with collection(
-        folder, "samples", settings, chosen, is_own, overwrite, [origin.root for origin in origins]
-    ) as files:
+    with collection(folder, "samples", _settings(samples), chosen, is_own, overwrite, sources) as files:
         wanted = {f"{mode}/{index}" for mode in samples.modes for index in samples.indices}
         files.keep_only({name for name in walk_files(folder) if name.rpartition("/")[0] in wanted and is_own(name)})
-        due = [
-            index
-            for index in samples.indices
-            if not all((folder / mode / str(index) / ARGUMENTS).exists() for mode in samples.modes)
-        ]
-        for one in windows:
-            one.episodes_of(due).select_cameras(one.camera).fetched()
-        # A stream must be read from its start, and a worker elsewhere must build the dataset for each part.
-        parts = in_parts(due, 1 if any(reader.is_stream for reader in samples.readers) else 64 if executor else 1024)
-        parallel_map(
-            partial(_write_part, samples, output),
-            parts,
-            workers=workers,
-            executor=executor,
-            label="Writing",
-            unit="windows",
-            weight=len,
-        )
+        written = _write_missing(samples, output, workers, executor)
         write_jsonl(folder / TABLE, ({"name": name} for name in samples.names))
-        statistics = normalisers[0].source if windows else None
+        statistics = samples.windows[0].normaliser.source if samples.windows else None
         files.finish({"samples": len(samples), "statistics": statistics})
-    return ExportedSamples(output, samples, len(due) * len(samples.modes), statistics)
+    return ExportedSamples(output, samples, written * len(samples.modes), statistics)
 
 # %% ../../../nbs/lib/stages/samples/export.ipynb #421d24d3
 @checked
 @on_cluster
+@with_options_of(eval_samples)
 def export_samples(
     config_file: PathParameter | None = None,
     output_dir: PathParameter | None = None,
     *,
-    dataset_path: PathParameter | None = None,
-    experiment: str | None = None,
-    dataset_experiment: str = "",
-    dataset: str = "",
-    sample_name: str = "",
-    dataset_split: str | None = None,
-    val_fraction: float | None = None,
-    model_mode: Names = "joint",
-    sample_stride: Count = 1,
-    num_samples: Count | None = None,
-    root_override: Annotated[Roots, Unset] = None,
-    gcs_root_override: Annotated[Roots, Unset] = None,
-    gcs_path_map: Annotated[dict[str, str] | None, Typed] = None,
-    cache_dir: PathParameter | None = None,
-    force_download: bool = False,
-    gcs_credentials: PathParameter | None = None,
-    dataset_name_override: str = "",
-    dataset_kwargs: Options = None,
-    sample_overrides: Options = None,
     generated_dir: PathParameter | None = None,
     overwrite: bool = False,
     num_workers: Count | None = None,
     cluster: str | None = None,
     executor: Executor | None = None,
+    **options: Any,
 ) -> "ExportedSamples | Scores":
     "Write samples with their ground truth; or with the mode `vision`, score `generated_dir` against them."
-    given = dict(locals())
-    modes = modes_of([model_mode] if isinstance(model_mode, str) else model_mode)
-    if (
-        output_dir is None
-        or ("vision" in modes) != (generated_dir is not None)
-        or ("vision" in modes and len(modes) > 1)
-    ):
+    modes = modes_of(options.get("model_mode", []))
+    if output_dir is None or ("vision" in modes if generated_dir is None else modes != ["vision"]):
         raise ParameterError("Give output_dir. To score against it, add model_mode='vision' and generated_dir.")
     if generated_dir is None:
-        samples = eval_samples(**{name: given[name] for name in inspect.signature(eval_samples).parameters})
-        return _export(samples, local_path(output_dir), overwrite, num_workers, executor)
+        return _export(eval_samples(config_file, **options), local_path(output_dir), overwrite, num_workers, executor)
     from robonb.stages.samples.score import score_videos
 
-    fetch(
-        folders := [
-            input_path(path, cache_dir, force_download, gcs_credentials) for path in (output_dir, generated_dir)
-        ]
-    )
-    return score_videos(folders[0], folders[1], num_workers, executor)
+    access = options.get("cache_dir"), options.get("force_download", False), options.get("gcs_credentials")
+    truth, generated = (input_path(path, *access) for path in (output_dir, generated_dir))
+    fetch([truth, generated])
+    return score_videos(truth, generated, num_workers, executor)

@@ -31,9 +31,8 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.asdict(value)
-    return {
-        key: one for key, one in getattr(value, "__dict__", {}).items() if key[0] != "_"
-    } or f"<{type(value).__name__}>"
+    public = {key: one for key, one in getattr(value, "__dict__", {}).items() if key[0] != "_"}
+    return public or f"<{type(value).__name__}>"
 
 
 def _json(value: Any) -> bytes:
@@ -58,26 +57,28 @@ def _frames(item: Mapping[str, Any]) -> Array:
         raise ParameterError(f"An item's video must be uint8 [3, T+1, H, W], not {video.dtype} {list(video.shape)}.")
     return np.ascontiguousarray(video.permute(1, 2, 3, 0).numpy())
 
+# %% ../../../nbs/lib/stages/samples/files.ipynb #28b832e2
+def _is_small(value: Any) -> bool:
+    shape = getattr(value, "shape", ())
+    return bool(np.size(shape) <= 2 and np.prod(shape) <= 4096)
+
+
+def _conditioning(item: Mapping[str, Any], frames: int) -> dict[str, Any]:
+    small = {key: value for key, value in item.items() if key not in ("video", *ACTIONS) and _is_small(value)}
+    facts: dict[str, Any] = json.loads(_json(small))
+    if "condition_frame_indexes_vision" not in (facts.get("sequence_plan") or ()):
+        facts["sequence_plan"] = sequence_plan(item["mode"], frames - 1)
+    return facts | {"given_frames": given_frames(facts["sequence_plan"], frames)}
+
 # %% ../../../nbs/lib/stages/samples/files.ipynb #52a180ce
 def write_samples(samples: Sequence[tuple[Mapping[str, Any], Mapping[str, Any]]], output_dir: Path) -> None:
     "Write one window in each of its modes, given as arguments and items."
     before, pictures = np.empty(0), dict[str, bytes]()
     for arguments, item in samples:
         if not np.array_equal(frames := _frames(item), before):
-            before, pictures = frames, picture_files(frames, float(item.get("conditioning_fps", 0)) or 10)
-        small = {
-            key: value
-            for key, value in item.items()
-            if key not in ("video", *ACTIONS) and np.size(getattr(value, "shape", 0)) <= 2
-        }
-        facts = json.loads(
-            _json({key: value for key, value in small.items() if np.prod(getattr(value, "shape", 1)) <= 4096})
-        )
-        if "condition_frame_indexes_vision" not in (facts.get("sequence_plan") or ()):
-            facts["sequence_plan"] = sequence_plan(item["mode"], len(frames) - 1)
-        files = pictures | {
-            CONDITIONING: _json(facts | {"given_frames": given_frames(facts["sequence_plan"], len(frames))})
-        }
+            before = frames
+            pictures = picture_files(frames, float(item.get("conditioning_fps", 0)) or 10)
+        files = pictures | {CONDITIONING: _json(_conditioning(item, len(frames)))}
         for key in (key for key in ACTIONS if item.get(key) is not None):
             np.save(content := io.BytesIO(), torch.as_tensor(item[key]).float().numpy())
             files[f"{key}.npy"] = content.getvalue()

@@ -15,7 +15,7 @@ import numpy as np
 from ...core.errors import ParameterError
 from ...core.parallel import parallel_stream
 from ...core.settings import default_workers
-from ...data.columns import to_numpy
+from ...data.columns import side_by_side
 from ...data.dataset import Dataset
 from ...data.episode import Episode
 from ...data.stats import describe_batches
@@ -24,8 +24,7 @@ from ...media.ranges import Array
 # %% ../../../nbs/lib/stages/samples/normalise.ipynb #2d95ff8a
 def actions_of(episode: Episode, keys: Sequence[str]) -> Array:
     "The action columns side by side, as float32."
-    table = episode.table(keys)
-    return np.hstack([to_numpy(table[key]).reshape(len(table), -1) for key in keys]).astype(np.float32)
+    return side_by_side(episode.table(keys).columns, np.float32)
 
 
 @dataclass(frozen=True)
@@ -52,13 +51,8 @@ class Normaliser:
     def supplied(cls, stats: Mapping[str, Any], keys: Sequence[str], width: int, source: str) -> "Normaliser":
         "From `q01` and `q99`, LeRobot's stats.json or openpi's norm_stats.json."
         stats = stats.get("norm_stats", stats)
-        parts = (
-            [stats]
-            if "q01" in stats
-            else [stats["actions"]]
-            if "actions" in stats
-            else [stats.get(key, {}) for key in keys]
-        )
+        columns = ["actions"] if "actions" in stats else keys
+        parts = [stats] if "q01" in stats else [stats.get(key, {}) for key in columns]
         try:
             low, high = (np.hstack([np.ravel(part[name]) for part in parts]).astype(float) for name in ("q01", "q99"))
             fits = low.shape == high.shape == (width,) and (low <= high).all()

@@ -46,12 +46,20 @@ def _layers(dataset: Any) -> list[Any]:
     "A dataset and those that it wraps."
     layers = [dataset]
     for layer in layers:
-        inner = [
-            getattr(layer, "dataset", None),
-            *(found if isinstance(found := getattr(layer, "datasets", ()), list | tuple) else ()),
-        ]
+        several = getattr(layer, "datasets", ())
+        inner = [getattr(layer, "dataset", None), *(several if isinstance(several, list | tuple) else ())]
         layers += [one for one in inner if one is not None and all(one is not seen for seen in layers)]
     return layers
+
+
+def _mode_attributes(dataset: Any) -> list[tuple[Any, str]]:
+    "Each layer that keeps a mode, with the name that it has for it."
+    return [
+        (layer, name)
+        for layer in _layers(dataset)
+        for name in ("mode", "_mode")
+        if name in getattr(layer, "__dict__", ()) or isinstance(getattr(layer, name, None), str)
+    ]
 
 
 def _video_size(item: Item) -> tuple[int, ...]:
@@ -68,17 +76,8 @@ class Reader:
         inner = getattr(wrapper, "dataset", None) if isinstance(wrapper, IterableDataset) else None
         self.dataset: Any = next((one for one in (getattr(inner, "dataset", None), inner) if _is_indexed(one)), wrapper)
         self.is_stream = not _is_indexed(self.dataset)
-        self._modes = [
-            (layer, name)
-            for layer in _layers(wrapper)
-            for name in ("mode", "_mode")
-            if name in getattr(layer, "__dict__", ()) or isinstance(getattr(layer, name, None), str)
-        ]
-        if (
-            self.length == 0
-            and hasattr(self.dataset, "_register_sources")
-            and hasattr(self.dataset, "_all_shard_roots")
-        ):
+        self._modes = _mode_attributes(wrapper)
+        if self.length == 0 and all(hasattr(self.dataset, name) for name in ("_register_sources", "_all_shard_roots")):
             cast(Any, self.dataset)._register_sources()
 
     @property

@@ -44,9 +44,8 @@ class Rooting:
         if self.override and len(self.override) != len(roots):
             raise ParameterError(f"The dataset has {len(roots)} roots, so it needs as many in their place, as a list.")
         places: Sequence[Any] = self.override or [self.mapped(one) for one in roots]
-        for one in (
-            one for one, place in zip(roots, places, strict=True) if not place and not str(one).startswith("s3://")
-        ):
-            raise ParameterError(f"gcs_path_map has no entry for {one}; it has {some(list(self.path_map))}.")
+        unmapped = [one for one, place in zip(roots, places, strict=True) if not place]
+        if missing := [one for one in unmapped if not str(one).startswith("s3://")]:
+            raise ParameterError(f"gcs_path_map has no entry for {missing[0]}; it has {some(list(self.path_map))}.")
         found = [self.local(place, whole) if place else one for one, place in zip(roots, places, strict=True)]
         return found if isinstance(root, list) else found[0]

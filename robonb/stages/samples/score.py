@@ -36,7 +36,8 @@ def generated_videos(generated_dir: Path, name: str) -> list[Path]:
 
 
 def _score(truth_dir: Path, generated_dir: Path, name: str) -> dict[str, Any]:
-    facts, found = read_json(truth_dir / name / CONDITIONING), generated_videos(generated_dir, name)
+    facts = read_json(truth_dir / name / CONDITIONING)
+    found = generated_videos(generated_dir, name)
     if len(facts["given_frames"]) == len(index_video(truth_dir / name / VIDEO)) or facts["mode"] == "inverse_dynamics":
         return {"status": "no frames to predict"}
     if len(found) != 1:

@@ -15,7 +15,7 @@ from hydra.utils import get_object
 from ...core.errors import ParameterError
 from ...core.remote import as_given
 from ...core.storage import is_url, local_path
-from ...data.dataset import recorded_as
+from ...data.edits import recorded_as
 from .choice import Choice, Node
 from .roots import Rooting, as_list
 from .windows import ActionWindows, chosen_episodes
@@ -39,11 +39,8 @@ def _takes(node: Node, name: str) -> bool:
 
 def locations(node: Node, rooting: Rooting) -> set[str]:
     "Where a node's data lies, however that is spelt: its root, or without one whatever is named like a path."
-    keys = (
-        ["root"]
-        if "root" in node
-        else [key for key in node if re.fullmatch("(?!cache|cred).*(root|path|dir|file|url|repo_id)s?", key)]
-    )
+    like_paths = [key for key in node if re.fullmatch("(?!cache|cred).*(root|path|dir|file|url|repo_id)s?", key)]
+    keys = ["root"] if "root" in node else like_paths
     places = [str(place) for key in keys for place in as_list(node[key]) if place]
     places += [mapped for place in places if (mapped := rooting.mapped(place))]
     spelt = (place if is_url(place) else as_given(local_path(place)) for place in places)
@@ -58,9 +55,9 @@ def is_held_out(inner: Node, trained_on: Sequence[Choice], rooting: Rooting) -> 
 def split_settings(inner: Node, split: str, held_out: bool) -> list[Node]:
     "What to set on the dataset's node, for each time that it is to be built."
     if held_out and inner.get("split", "full") == "full" and not inner.get("val_fraction"):
-        return [
-            {"split": "full"} if is_windows(inner) else {"is_val": True} if "is_val" in inner and split == "val" else {}
-        ]
+        if is_windows(inner):
+            return [{"split": "full"}]
+        return [{"is_val": True} if "is_val" in inner and split == "val" else {}]
     has_split, has_flag = _takes(inner, "split"), _takes(inner, "is_val")
     if split == "val" and not (has_split or has_flag):
         raise ParameterError(

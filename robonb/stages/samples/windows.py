@@ -23,9 +23,10 @@ from ...core.storage import read_json
 from ...data.actions import find_action_keys
 from ...data.columns import colour_cameras, picture_shape
 from ...data.dataset import Dataset
-from ...data.episode import camera_named, known_rate
+from ...data.episode import Episode, camera_named, known_rate
 from ...data.merge import concat
 from ...formats.io import open_dataset, rlds_folder
+from ...media.ranges import Array
 from .canvas import canvas_for, fit, resolution_of, sequence_plan
 from .normalise import Normaliser, actions_of
 
@@ -62,6 +63,27 @@ def chosen_episodes(
     refuse_unknown([split := split or ("train" if len(train) else "full")], splits, "split")
     return splits[split]
 
+# %% ../../../nbs/lib/stages/samples/windows.ipynb #89d7ef7b
+def _statistics(
+    stats: Any, training: Dataset, keys: Sequence[str], width: int, fps: float | None, cache_dir: Any
+) -> Normaliser | Dataset:
+    "The percentiles, or the episodes to measure them on."
+    if isinstance(stats, dict) and "root" not in stats:
+        return Normaliser.supplied(stats, keys, width, "supplied")
+    if isinstance(stats, str | os.PathLike) and (path := input_path(stats, cache_dir)).is_file():
+        return Normaliser.supplied(read_json(path), keys, width, f"supplied in {path.name}")
+    if stats is not None:  # a root, or the settings that choose its episodes
+        given = stats if isinstance(stats, dict) else {"root": stats, "split": "train"}
+        training = chosen_episodes(**{"fps": fps, "cache_dir": cache_dir} | given)
+    if not len(training):
+        raise ParameterError(f"{training.name} has no training episodes. Give stats: a file, or the training dataset.")
+    return training
+
+# %% ../../../nbs/lib/stages/samples/windows.ipynb #473b3feb
+@functools.lru_cache(maxsize=16)
+def _rows(episode: Episode, action_keys: tuple[str, ...]) -> tuple[Array, Array]:
+    return actions_of(episode, action_keys), episode["task_index"]
+
 # %% ../../../nbs/lib/stages/samples/windows.ipynb #fd4e3bbc
 class ActionWindows(torch.utils.data.Dataset[Item]):
     "Every window of `chunk_length` actions, in the order of episodes and then of frames."
@@ -90,13 +112,13 @@ class ActionWindows(torch.utils.data.Dataset[Item]):
         whole = _opened(root, fps, cache_dir)
         if not len(dataset := chosen_episodes(whole, split, val_fraction, seed)):
             raise ParameterError(f"{whole.name} declares no {split} split. Give a val_fraction, or use the split full.")
-        self.dataset, self.chunk_length, self.max_action_dim = dataset.indexed(), chunk_length, max_action_dim
-        self.name, self.viewpoint, self.domain_id, self.fps = (
-            name or whole.name,
-            viewpoint,
-            domain_id,
-            known_rate(whole.fps),
-        )
+        self.dataset = dataset.indexed()
+        self.chunk_length = chunk_length
+        self.max_action_dim = max_action_dim
+        self.name = name or whole.name
+        self.viewpoint = viewpoint
+        self.domain_id = domain_id
+        self.fps = known_rate(whole.fps)
         colour = colour_cameras(whole.features)
         self.camera = camera_named(whole.features, camera) if camera else next(iter(colour), "")
         refuse_unknown([self.camera], colour, "colour camera")
@@ -112,10 +134,9 @@ class ActionWindows(torch.utils.data.Dataset[Item]):
         self._starts = list(accumulate((max(0, len(episode) - chunk_length) for episode in dataset), initial=0))
         if not len(self):
             raise ParameterError(f"No episode of {whole.name} has the {chunk_length + 1} frames that a window needs.")
-        self._default_mode, self._statistics = (
-            mode,
-            self._statistics_from(stats, chosen_episodes(whole, "train", val_fraction, seed), fps, cache_dir),
-        )
+        training = chosen_episodes(whole, "train", val_fraction, seed)
+        self._statistics = _statistics(stats, training, self.action_keys, self.raw_action_dim, fps, cache_dir)
+        self._default_mode = mode
         sequence_plan(mode, chunk_length)
 
     def __len__(self) -> int:
@@ -126,7 +147,8 @@ class ActionWindows(torch.utils.data.Dataset[Item]):
         position = bisect.bisect_right(self._starts, index) - 1
         episode, start, count = self.dataset[position], index - self._starts[position], self.chunk_length
         video = fit(episode.frames(self.camera, slice(start, start + count + 1), threads=1), self.canvas, self.content)
-        recorded = actions_of(episode, self.action_keys)[start : start + count]
+        all_actions, task_numbers = _rows(episode, tuple(self.action_keys))
+        recorded = all_actions[start : start + count]
         actions = self.normaliser(recorded)
         still = int((np.abs(np.diff(actions, axis=0)) < 1e-3).all(axis=1).sum())
         numbers = {
@@ -140,7 +162,7 @@ class ActionWindows(torch.utils.data.Dataset[Item]):
             "action": torch.from_numpy(np.pad(actions, [(0, 0), (0, self.max_action_dim - self.raw_action_dim)])),
             "action_raw": torch.from_numpy(actions),
             "action_recorded": torch.from_numpy(recorded.copy()),
-            "ai_caption": self._caption(episode.label("task", int(episode["task_index"][start]))),
+            "ai_caption": self._caption(episode.label("task", int(task_numbers[start]))),
             "viewpoint": self.viewpoint,
             "image_size": torch.tensor([*self.canvas, *self.content], dtype=torch.float32),
             "action_processing_record": asdict(self.normaliser),
@@ -163,25 +185,8 @@ class ActionWindows(torch.utils.data.Dataset[Item]):
             return found
         return Normaliser.measured(found, self.action_keys, f"the {len(found)} training episodes of {found.name}")
 
-    def _statistics_from(
-        self, stats: Any, training: Dataset, fps: float | None, cache_dir: Any
-    ) -> Normaliser | Dataset:
-        if isinstance(stats, dict) and "root" not in stats:
-            return Normaliser.supplied(stats, self.action_keys, self.raw_action_dim, "supplied")
-        if isinstance(stats, str | os.PathLike) and (path := input_path(stats, cache_dir)).is_file():
-            return Normaliser.supplied(
-                read_json(path), self.action_keys, self.raw_action_dim, f"supplied in {path.name}"
-            )
-        if stats is not None:  # the training dataset: its root, or the settings that choose its episodes
-            given = stats if isinstance(stats, dict) else {"root": stats, "split": "train"}
-            training = chosen_episodes(**{"fps": fps, "cache_dir": cache_dir} | given)
-        if not len(training):
-            raise ParameterError(
-                f"{training.name} has no training episodes. Give stats: a file, or the training dataset."
-            )
-        return training
-
     def _caption(self, task: str) -> str:
-        view, (height, width) = f"Viewpoint: {self.viewpoint}", self.canvas
+        height, width = self.canvas
+        view = f"Viewpoint: {self.viewpoint}" if self.viewpoint else ""
         facts = f"{(self.chunk_length + 1) / self.fps:.2f} seconds at {self.fps:g} fps and {width}x{height}"
-        return ". ".join(filter(None, [task.strip().rstrip("."), view * bool(self.viewpoint), facts])) + "."
+        return ". ".join(filter(None, [task.strip().rstrip("."), view, facts])) + "."
