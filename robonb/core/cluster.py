@@ -40,7 +40,7 @@ def connected(address: str) -> Iterator[Executor]:
                 "One task killed several workers. Give them more memory; finished work is kept."
             ) from None
 
-
+# %% ../../nbs/lib/core/cluster.ipynb #ce7496f4
 def on_cluster(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
     "Turn a function's `cluster` into its `executor`. `cluster='local'` overrides settings.ini."
     signature = inspect.signature(function)

@@ -21,7 +21,7 @@ def _batch_terminal() -> TextIO | None:
         return open(sys.stderr.fileno(), "w", errors="replace", closefd=False)
     return sys.__stderr__
 
-
+# %% ../../nbs/lib/core/console.ipynb #4a73417c
 @contextmanager
 def progress_bar(label: str | None, total: int, unit: str | None) -> Iterator[Callable[[int], object]]:
     "A function that advances a bar. The bar appears once work has taken a moment, and never in a log file."
@@ -37,7 +37,7 @@ def progress_bar(label: str | None, total: int, unit: str | None) -> Iterator[Ca
     with tqdm(desc=label, total=total, file=stream, delay=0.3, dynamic_ncols=True, bar_format=layout) as bar:
         yield bar.update
 
-
+# %% ../../nbs/lib/core/console.ipynb #2c60e4ab
 def announce(text: str, in_report: bool = True) -> None:
     "Print to the terminal of a batch job, and into the notebook unless that shows it in another form."
     if in_report:

@@ -35,7 +35,7 @@ def _entry(info: dict[str, Any]) -> list[Any]:
 def _read_listing(path: Path, stamp: tuple[int, int]) -> dict[str, list[Any]]:
     return read_json(path, _LISTING_BYTES)
 
-
+# %% ../../nbs/lib/core/mirror.ipynb #f67ef059
 @dataclass(frozen=True)
 class Mirror:
     "The cached part of one service. Any process can find it from the path of a file in it."
@@ -95,7 +95,7 @@ def _list(store: Store, prefix: str) -> tuple[Store, dict[str, list[Any]]]:
             raise FileNotFoundError
     return store, listed
 
-
+# %% ../../nbs/lib/core/mirror.ipynb #64658507
 def _place(mirror: Mirror, prefix: str, listed: dict[str, list[Any]]) -> None:
     root, absent = mirror.files / prefix, mirror.folder / "absent"
     absent.mkdir(exist_ok=True)
@@ -140,7 +140,7 @@ def _missing_blocks(system: Any, key: str, size: int, partial: Path, advance: An
         failures, done = 0, end
         advance(len(block))
 
-
+# %% ../../nbs/lib/core/mirror.ipynb #c235be59
 def _download(path: Path, advance: Any) -> None:
     mirror = Mirror.holding(path)
     key, url = mirror.key(path), mirror.url(path)
@@ -171,7 +171,7 @@ def bytes_text(size: float) -> str:
     unit = next((power for power in (4, 3, 2) if size >= 1000**power), 1)
     return f"{size / 1000**unit:.3g} {' kMGT'[unit]}B"
 
-
+# %% ../../nbs/lib/core/mirror.ipynb #8b39ac8d
 def download(paths: Iterable[Path], quietly: bool = False) -> None:
     "Fetch the placeholders among some paths, if they fit. With `quietly`, only a large download is announced."
     if not (due := [path for path in dict.fromkeys(paths) if is_placeholder(path)]):

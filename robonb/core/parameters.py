@@ -50,7 +50,7 @@ def _path_text(value: Any) -> Any:
         raise ValueError("the path is an empty string")
     return value
 
-
+# %% ../../nbs/lib/core/parameters.ipynb #b3f73c55
 def _names(value: Any) -> Any:
     "A list that was typed as one argument: `top,wrist`, or `[top, wrist]`."
     if not isinstance(value, str):
@@ -107,7 +107,7 @@ def _converted(value: Any, parameter: inspect.Parameter) -> Any:
         reason = first["ctx"]["error"] if first["type"] == "value_error" else f"{first['msg']}, got {value!r}"
         raise ParameterError(f"{parameter.name}: {reason}.") from None
 
-
+# %% ../../nbs/lib/core/parameters.ipynb #69e39823
 def checked(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
     "Convert arguments to their annotated types, or raise a `ParameterError` that names the argument."
     signature = inspect.signature(function)

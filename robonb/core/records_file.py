@@ -22,7 +22,7 @@ def tidy_keys(values: Mapping[Any, Any]) -> dict[str, Any]:
     "A record whose keys are in lower case, with underscores between their words."
     return {re.sub(r"[\s_-]+", "_", str(key).strip().lower()): value for key, value in values.items()}
 
-
+# %% ../../nbs/lib/core/records_file.ipynb #22163515
 def _csv_records(text: str) -> Iterator[tuple[int, Any]]:
     text = re.sub(r"\Asep=.", "", text)  # a hint to Excel; the line stays, so that the others keep their numbers
     header = next((line for line in text.splitlines() if line.strip(" \t,;")), "")
@@ -41,7 +41,7 @@ def _csv_records(text: str) -> Iterator[tuple[int, Any]]:
             )
         yield reader.line_num, dict(zip(names, cells, strict=False))
 
-
+# %% ../../nbs/lib/core/records_file.ipynb #1f5cd5d1
 def read_records(path: Path) -> list[Record]:
     "The rows of a CSV file, or the objects of a JSON or JSONL file."
     try:

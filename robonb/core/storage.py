@@ -99,7 +99,7 @@ def diagnose(path: Path, error: Exception) -> tuple[str, str]:
         return "unreadable-file", "the file is not UTF-8 text; save it as UTF-8"
     return "unreadable-file", f"the file is damaged ({one_line(error)})"
 
-
+# %% ../../nbs/lib/core/storage.ipynb #95a8e400
 @contextmanager
 def reading(path: Path, *library_errors: type[Exception]) -> Iterator[None]:
     "Fetch `path` if it is in a bucket, and turn a failure to read it into a `DamagedError` with its root cause."
@@ -137,7 +137,7 @@ def read_json(path: Path, limit: int = MAX_TEXT_BYTES) -> dict[str, Any]:
     with reading(path):
         return _json_object(read_text(path, limit))
 
-
+# %% ../../nbs/lib/core/storage.ipynb #d3c4ae0c
 def read_jsonl(path: Path) -> Iterator[dict[str, Any]]:
     "The object on each line that is not blank."
     return (value for _, value in numbered_jsonl(path))

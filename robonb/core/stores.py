@@ -93,7 +93,7 @@ class Store:
 
         return GCSFileSystem(use_listings_cache=False)  # it goes on anonymously if it finds no credentials
 
-
+# %% ../../nbs/lib/core/stores.ipynb #2597f472
 def split_url(url: str) -> tuple[str, str]:
     "A URL's scheme, and its bucket and key as one path that stays inside any folder."
     scheme, _, rest = url.strip().partition("://")

@@ -35,7 +35,7 @@ class Task(Protocol):
     def run(self, path: Path) -> Any:
         "Write the file, and return what the caller needs to know about it, as JSON data."
 
-
+# %% ../../nbs/lib/core/tasks.ipynb #2a255163
 @dataclass(frozen=True)
 class Staged:
     "A task and the place of its output."
@@ -110,7 +110,7 @@ class Runner:
         stamps = [file_stamp(path) for path in dict.fromkeys(task.inputs)]
         return hashlib.sha256(repr((__version__, task, stamps)).encode()).hexdigest()[:32]
 
-
+# %% ../../nbs/lib/core/tasks.ipynb #7a3cb2e2
 def move_in(files: Mapping[Path, Path], root: Path) -> None:
     "Give staged files their names under `root`."
     moved: dict[Path, Path] = {}

@@ -41,7 +41,7 @@ def _checked_rule(name: str, rule: str | Sequence[str], features: Features) -> R
         raise ParameterError(f"{name} is {features[name]['dtype']}, so its rule must be first, last or max.")
     return rule if isinstance(rule, str) else tuple(rules)
 
-
+# %% ../../nbs/lib/data/actions.ipynb #d1dfff13
 def combining_rules(
     features: Features,
     modality: Mapping[str, Any] | None,

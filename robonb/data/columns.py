@@ -53,7 +53,7 @@ def _flat_numpy(values: pa.Array) -> Array:
         return np.frombuffer(data, numpy_dtype(values.type), end)[values.offset :]
     return np.unpackbits(np.frombuffer(data, np.uint8), count=end, bitorder="little")[values.offset :].view(bool)
 
-
+# %% ../../nbs/lib/data/columns.ipynb #7163736e
 def unnest(column: pa.Array | pa.ChunkedArray) -> tuple[pa.Array, tuple[int, ...]]:
     "All values of a column in one flat array, and the shape of a row. -1 marks an axis of varying length."
     values, shape = plain(column), []
@@ -80,7 +80,7 @@ def nest(values: pa.Array, shape: tuple[int, ...]) -> pa.Array:
         values = pa.ListArray.from_arrays(offsets, values)
     return values
 
-
+# %% ../../nbs/lib/data/columns.ipynb #291c020c
 def to_numpy(column: pa.Array | pa.ChunkedArray) -> Array:
     "A column as an array with a row per frame. Rows that are not regular become Python objects."
     values, shape = unnest(column)
@@ -126,7 +126,7 @@ def dimension_names(feature: Feature) -> list[str]:
 
     return flatten(feature.get("names"))
 
-
+# %% ../../nbs/lib/data/columns.ipynb #39fc74ae
 def modality_camera(name: str, view: Mapping[str, Any]) -> str:
     "The camera that an entry in the `video` section of modality.json stands for."
     return str(view.get("original_key") or f"observation.images.{name}")

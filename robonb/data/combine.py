@@ -39,7 +39,7 @@ def _joined_feature(features: Features, keys: Sequence[str]) -> Feature:
         names += own if len(own) == width else [short] if width == 1 else [f"{short}.{at}" for at in range(width)]
     return {"dtype": "float32", "shape": [len(names)], "names": names}
 
-
+# %% ../../nbs/lib/data/combine.ipynb #f841f17f
 class _Forwarding:
     "Answers like `stored` wherever it has no answer of its own."
 

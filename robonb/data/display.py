@@ -56,7 +56,7 @@ def _left_out(dataset: "Dataset", read: bool) -> str:
 def _extent(frames: int, fps: float | None) -> str:
     return counted(frames, "frame") + (f", {duration(frames / fps)} at {fps:g} fps" if fps else "")
 
-
+# %% ../../nbs/lib/data/display.ipynb #77dbf3aa
 def describe_dataset(dataset: "Dataset", read: bool = False) -> Html:
     "A dataset in a few lines. A lazy one's frames and tasks are counted only if it may be `read`."
     read = read or not dataset.is_lazy

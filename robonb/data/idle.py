@@ -35,7 +35,7 @@ def _still_for(signals: Array, tolerance: Array) -> int:
             return int(still.sum())
         count *= 2
 
-
+# %% ../../nbs/lib/data/idle.ipynb #98fcfa52
 def _drifts(rows: Array, tolerance: Array) -> bool:
     "Whether a still stretch is really a part of a slow movement."
     third = max(1, len(rows) // 3)

@@ -45,7 +45,7 @@ def _declared_alike(parts: Sequence[Dataset], name: str) -> bool:
     declared = {str(origin.declared_dtypes.get(name)) for part in parts for origin in part.origins}
     return stored == {"float32", "float64"} and len(declared) == 1
 
-
+# %% ../../nbs/lib/data/merge.ipynb #12db05e4
 def _require_equal(first: Dataset, other: Dataset, widened: Features) -> None:
     def essence(dataset: Dataset) -> dict[str, Any]:
         return {
@@ -64,7 +64,7 @@ def _require_equal(first: Dataset, other: Dataset, widened: Features) -> None:
         here, there = first.origins[0].root, other.origins[0].root
         raise MergeError(f"Cannot merge: {difference[0]} is {one} in {here} but {two} in {there}.")
 
-
+# %% ../../nbs/lib/data/merge.ipynb #19b65d4f
 def concat(datasets: Iterable[Dataset]) -> Dataset:
     "The episodes of several datasets, in order. Tasks are joined by their text when the result is written."
     parts = list(datasets)

@@ -60,7 +60,7 @@ class Origin(Protocol):
     def require_unchanged(self) -> None:
         "Raise if the dataset was replaced after it was opened."
 
-
+# %% ../../nbs/lib/data/source.ipynb #c96cb275
 class TableSource(Protocol):
     "The stored rows of one episode, as a small description that can be sent to a worker."
 
@@ -78,7 +78,7 @@ class TableSource(Protocol):
     def row_bytes(self) -> float:
         "Roughly how much room a row takes on disk."
 
-
+# %% ../../nbs/lib/data/source.ipynb #439c2c34
 class Recording(Protocol):
     "A stored episode."
 

@@ -95,7 +95,7 @@ class _Scratch:
             parts.append(np.frombuffer(data, dtype).reshape(-1, count))
         return np.concatenate(parts, axis=1)
 
-
+# %% ../../nbs/lib/data/stats.ipynb #43e334a9
 def describe_batches(
     batches: Iterable[Mapping[str, Array]], folder: Path, workers: int | None = None
 ) -> dict[str, Stats]:

@@ -56,7 +56,7 @@ def teleop_columns(
         poses[dropout[len(dropout) // 5 :]] = 0
     return columns
 
-
+# %% ../../nbs/lib/demo/teleop.ipynb #3ac25d21
 def _modality() -> dict[str, Any]:
     def slices(widths: Mapping[str, int], **extra: str) -> dict[str, Any]:
         ends = np.cumsum(list(widths.values())).tolist()

@@ -33,7 +33,7 @@ def _is_earlier_output(root: Path) -> bool:
         return not any(lines) and len(lines) == read_json(root / INFO).get("total_episodes")
     return False
 
-
+# %% ../../nbs/lib/formats/destination.ipynb #a98fa110
 @dataclass(frozen=True)
 class Destination:
     "A folder that may be written."
@@ -61,13 +61,13 @@ class Destination:
         if not (self.overwrite or interrupted):
             raise OutputError(f"{self.path} already holds a finished dataset. Set overwrite=True to replace it.")
 
-
+# %% ../../nbs/lib/formats/destination.ipynb #f7af8558
 def beside(root: Path, suffix: str, format: str) -> Path:
     "The default output for a dataset: its own folder's name with a suffix. That of a URL is in the working directory."
     home = root.parent if (root / folders.INFO).exists() and folders.dataset_name(root) != root.name else root
     return Path(f"{home.name if is_mirrored(home) else home}_{suffix}", "1.0.0" if format == "rlds" else "")
 
-
+# %% ../../nbs/lib/formats/destination.ipynb #b6c99f2e
 def choose_destination(
     sources: Sequence[Path], output_path: PathLike | None, in_place: bool, overwrite: bool
 ) -> Destination:

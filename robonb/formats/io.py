@@ -43,7 +43,7 @@ def not_a_dataset(root: Path) -> DamagedError:
     hint = f"; datasets inside it: {some(below)}" if below else ""
     return DamagedError("not-a-dataset", root, f"it has neither LeRobot's {INFO} nor TFDS's dataset_info.json{hint}")
 
-
+# %% ../../nbs/lib/formats/io.ipynb #979cde07
 @checked
 def open_dataset(
     path: PathParameter,
@@ -89,7 +89,7 @@ def output_format(name: str | float | None, default: str = "v2.1") -> str:
         raise ParameterError(f"format must be 'v2.1', 'v3.0' or 'rlds', not {name!r}.")
     return typed if typed == "rlds" else "v2.1" if spelling == "v2.1" else "v3.0"
 
-
+# %% ../../nbs/lib/formats/io.ipynb #6a8d7ca6
 Keys = tuple[Sequence[str] | None, Sequence[str] | None]  # the columns to join as the state, and as the action
 
 
@@ -110,7 +110,7 @@ def _shaped(dataset: Dataset, version: str, keys: Keys) -> Dataset:
         )
     return replace(dataset, notes=notes)
 
-
+# %% ../../nbs/lib/formats/io.ipynb #4a0e320d
 def write_parts(
     parts: Mapping[str, Dataset],
     output_path: PathLike | None,
@@ -142,7 +142,7 @@ def write_parts(
 
     return LeRobotWriter(*settings).write(parts)
 
-
+# %% ../../nbs/lib/formats/io.ipynb #6e428957
 @on_cluster
 def write_dataset(
     dataset: Dataset,

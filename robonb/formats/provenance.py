@@ -20,7 +20,7 @@ def off_grid(recorded: Array, rows: Array, fps: float) -> list[float] | None:
     on_grid = np.allclose(recorded[rows], rows / fps, rtol=2e-7, atol=5e-5)
     return None if on_grid else [float(str(time)) for time in recorded[rows]]  # float32's shortest spelling
 
-
+# %% ../../nbs/lib/formats/provenance.ipynb #d4d03904
 def provenance_line(
     number: int, episode: Episode, timestamps: list[float] | None, in_place: bool = False
 ) -> dict[str, Any]:
@@ -41,7 +41,7 @@ def provenance_line(
         **{key: value for key, value in optional.items() if value},
     }
 
-
+# %% ../../nbs/lib/formats/provenance.ipynb #0bea126e
 def content_stamp(origin: Origin) -> str:
     "A digest of a dataset's metadata and of the sizes of its files: the same for a copy, and not after an edit."
     paths = [origin.root / name for name in sorted(origin.own_files()) if not name.startswith("meta/")]

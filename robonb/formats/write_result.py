@@ -19,7 +19,7 @@ class Skipped:
     episode: Episode
     error: DamagedError
 
-
+# %% ../../nbs/lib/formats/write_result.ipynb #ca35921a
 @dataclass(frozen=True, repr=False)
 class WriteResult:
     "What `write_dataset` did, or in a dry run would do. It can stand for the output's path."

@@ -25,7 +25,7 @@ def require_episodes(episodes: Sequence[object], skipped: Sequence[Skipped]) -> 
         first = f" The first damaged one: {skipped[0].error}" if skipped else ""
         raise RobonbError(f"No episode is left to write.{first}")
 
-
+# %% ../../nbs/lib/formats/writer.ipynb #42c55a6f
 @dataclass(frozen=True)
 class Writer:
     "The settings of one write."

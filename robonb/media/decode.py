@@ -31,7 +31,7 @@ def packets_needed(index: VideoIndex, frames: Array) -> Array:
     lasts = dict(sorted(zip(firsts.tolist(), own.tolist(), strict=True)))  # of each keyframe's, the last one stays
     return np.array(sorted({packet for first, last in lasts.items() for packet in range(first, last + 1)}), np.int64)
 
-
+# %% ../../nbs/lib/media/decode.ipynb #b2d90cb3
 def _open_decoder(index: VideoIndex, threads: int) -> VideoCodecContext:
     codec = index.format.codec
     decoder = cast(VideoCodecContext, av.CodecContext.create("libdav1d" if codec == "av1" else codec, "r"))
@@ -58,7 +58,7 @@ def _borrowed(kind: Hashable, make: Callable[[], Any]) -> Iterator[Any]:
     with _idle_lock:
         _idle.append((kind, tool))
 
-
+# %% ../../nbs/lib/media/decode.ipynb #a2ac5589
 def _decode_packets(
     decoder: VideoCodecContext, index: VideoIndex, packets: Array, wanted: set[int]
 ) -> Iterator[av.VideoFrame]:
@@ -99,7 +99,7 @@ def decode(index: VideoIndex, frames: ArrayLike, threads: int = 1) -> Iterator[a
     if done < len(ranks):
         raise DamagedError("corrupt-video", index.path, f"frame {numbers[done]} cannot be decoded")
 
-
+# %% ../../nbs/lib/media/decode.ipynb #2fb19e12
 def rgb_frames(
     index: VideoIndex, frames: ArrayLike, size: tuple[int, int] | None = None, raw: bool = False, threads: int = 1
 ) -> Iterator[Array]:

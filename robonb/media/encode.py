@@ -49,7 +49,7 @@ def can_be_lossless(codec: str) -> bool:
     "Whether a codec's encoder has a mode without loss."
     return codec in _ENCODERS and _ENCODERS[codec][2] is not None
 
-
+# %% ../../nbs/lib/media/encode.ipynb #de929682
 def frame_rate(fps: float) -> Fraction:
     "A rate as the fraction it stands for, such as 30000/1001."
     return Fraction(fps).limit_denominator(1001)
@@ -69,7 +69,7 @@ def open_mp4(path: Path, fps: Fraction, faststart: bool = False) -> av.container
     options = dict.fromkeys(("video_track_timescale", "movie_timescale"), str(timescale(fps)))
     return av.open(str(path), "w", format="mp4", options=options | ({"movflags": "+faststart"} if faststart else {}))
 
-
+# %% ../../nbs/lib/media/encode.ipynb #62ac4ffa
 def _encoder(codec: str) -> tuple[str, dict[str, str], dict[str, str] | None]:
     if codec not in _ENCODERS:
         raise OutputError(f"{codec} video cannot be cut. Convert it with codec='h264'.")

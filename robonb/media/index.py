@@ -41,7 +41,7 @@ class VideoFormat:
 
 COLOUR_FIELDS = ("color_range", "colorspace", "color_primaries", "color_trc")
 
-
+# %% ../../nbs/lib/media/index.ipynb #ed68cb28
 @contextmanager
 def open_video(path: Path) -> Iterator[VideoStream]:
     "The first video stream of an MP4 file."
@@ -156,7 +156,7 @@ def _listed(stream: VideoStream, file_size: int) -> Array | None:
         return None
     return np.stack([offsets, sizes, times, np.append(np.diff(times), tail[-1][1]), hidden, key, key, key], axis=1)
 
-
+# %% ../../nbs/lib/media/index.ipynb #74128727
 @functools.lru_cache(maxsize=256)
 def _build_index(path: Path, stamp: tuple[int, int]) -> VideoIndex:
     with open_video(path) as stream, reading(path, av.FFmpegError, IndexError, TypeError):

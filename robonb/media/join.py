@@ -44,7 +44,7 @@ def _bytes(index: VideoIndex, packets: range) -> Iterator[bytes | memoryview]:
             for at in range(starts[first], ends[after - 1], _BLOCK_BYTES):
                 yield block[: os.preadv(file.fileno(), [block[: ends[after - 1] - at]], at)]
 
-
+# %% ../../nbs/lib/media/join.ipynb #f7428112
 def join(stretches: Sequence[Stretch], path: Path, fps: Fraction, source: VideoIndex | None = None) -> None:
     "Write the stretches, which share one format and start on clean keyframes, as one MP4 file turned like `source`."
     source = source or stretches[0][0]

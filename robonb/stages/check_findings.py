@@ -127,7 +127,7 @@ def _lerobot_verdict(found: Inspection, version: str) -> Verdict:
     curable = reasons and all(one.kind.remedy for one in stopping)
     return Verdict(not reasons, tuple(reasons), fixing_call(found, stopping, version) if curable else None)
 
-
+# %% ../../nbs/lib/stages/check_findings.ipynb #472c76c0
 def _groot_verdict(found: Inspection) -> Verdict:
     origin, stopping = found.origin, [one for one in found.defects if one.stops_groot]
     if not isinstance(origin, LeRobotOrigin):

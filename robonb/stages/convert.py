@@ -59,7 +59,7 @@ class EpisodeNumbers:
             )
         return present
 
-
+# %% ../../nbs/lib/stages/convert.ipynb #e4a82e11
 def _relabelled(dataset: Dataset, tasks: str | Mapping[int | str, str], numbers: EpisodeNumbers) -> Dataset:
     if isinstance(tasks, str):
         return dataset.relabel(tasks)

@@ -28,7 +28,7 @@ def _refuse_copies(datasets: Sequence[Dataset]) -> None:
             if (source := roots.get((step.get("source", ""), step.get("source_fingerprint", "")), root)) != root:
                 raise ParameterError(f"{root} was made from {source}: merging both would repeat its episodes.")
 
-
+# %% ../../nbs/lib/stages/inputs.ipynb #9db70c04
 def _local(pattern: PathLike, **options: Any) -> PathLike:
     "A path as it is, or a URL's place in the cache, with its wildcards if it has any."
     if not is_url(pattern):
@@ -44,7 +44,7 @@ def _opened(folder: Path, options: Mapping[str, Any]) -> Dataset:
         return open_dataset(folder, **options)
     return dataset
 
-
+# %% ../../nbs/lib/stages/inputs.ipynb #e428d04f
 def open_inputs(
     dataset_path: PathLike | Sequence[PathLike] | None, dataset_list: PathLike | None = None, **options: Any
 ) -> list[Dataset]:

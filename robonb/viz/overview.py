@@ -38,7 +38,7 @@ def _beside(parts: Sequence[str]) -> str:
 def _heading(text: str) -> str:
     return f'<div style="margin:12px 0 4px"><b>{as_text(text)}</b></div>'
 
-
+# %% ../../nbs/lib/viz/overview.ipynb #6a451232
 def _features(dataset: Dataset) -> str:
     rows = [
         (name, feature["dtype"], camera_summary(feature) if name in dataset.cameras else list(feature["shape"]))

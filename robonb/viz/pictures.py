@@ -54,7 +54,7 @@ class Picture:
     def _repr_mimebundle_(self, **_: object) -> dict[str, bytes]:
         return dict([self.encoded()])
 
-
+# %% ../../nbs/lib/viz/pictures.ipynb #19c46528
 def render(figure: Figure, photographic: bool = False) -> Picture:
     "A figure as a picture. Dollar signs in its labels stay dollar signs."
     for text in figure.findobj(Text):

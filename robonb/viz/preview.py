@@ -60,7 +60,7 @@ class Preview:
     problems: list[str]
     video: bytes = b""
 
-
+# %% ../../nbs/lib/viz/preview.ipynb #ce069199
 def _lay_out(episode: Episode) -> Preview:
     sources, problems = {}, []
     for camera in episode.cameras:

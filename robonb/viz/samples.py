@@ -43,7 +43,7 @@ def modes_picture(folders: list[Path]) -> Picture:
         _draw_sample(cells, folder)
     return render(figure, photographic=True)
 
-
+# %% ../../nbs/lib/viz/samples.ipynb #f7c88cff
 def worst_picture(scores: Scores, most: int = 6) -> Picture:
     "The last frame of the worst videos, each beside its ground truth."
     pictures, captions = [], []

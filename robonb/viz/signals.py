@@ -48,7 +48,7 @@ class Panel:
         singles = [[replace(group, joints=dict([joint])) for joint in group.joints.items()] for group in self.groups]
         return [Panel(*groups) for groups in zip(*singles, strict=True)]
 
-
+# %% ../../nbs/lib/viz/signals.ipynb #70de6434
 def _same_joints(state: JointGroup, action: JointGroup) -> bool:
     names = list(state.joints.values())
     if state.name and state.name == action.name:

@@ -39,7 +39,7 @@ def read_spans(metadata: Mapping[str, Any], fps: float) -> dict[str, list[Span]]
 def _sarm_frame(record: Mapping[str, Any], side: str, fps: float) -> int:
     return int(record[f"{side}_frames"] if f"{side}_frames" in record else record[f"{side}_times"] * fps)
 
-
+# %% ../../../nbs/lib/formats/lerobot/annotations.ipynb #f8508398
 def with_spans(metadata: Mapping[str, Any], spans: Mapping[str, list[Span]], fps: float) -> dict[str, Any]:
     "The metadata with these spans in place of its own."
     result = dict(metadata)
@@ -55,7 +55,7 @@ def with_spans(metadata: Mapping[str, Any], spans: Mapping[str, list[Span]], fps
         result |= {key: values for name, values in lists if metadata.get(key := f"{kind}_{name}") is not None}
     return result
 
-
+# %% ../../../nbs/lib/formats/lerobot/annotations.ipynb #f5cd170f
 def with_tasks(metadata: dict[str, Any], new_tasks: Mapping[str, str]) -> dict[str, Any]:
     "The metadata with new task texts wherever it repeats an old one word for word."
 

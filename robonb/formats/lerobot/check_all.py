@@ -72,7 +72,7 @@ def _open(found: Inspection) -> Dataset:
         raise DamagedError("no-episodes", root / "meta", "no episode with a frame is listed")
     return dataset
 
-
+# %% ../../../nbs/lib/formats/lerobot/check_all.ipynb #ef355328
 def _across_episodes(origin: LeRobotOrigin, examined: Sequence[Examined]) -> Iterator[Defect]:
     for camera in origin.videos:
         if len(codecs := {one.codecs[camera] for one in examined if camera in one.codecs}) > 1:
@@ -94,7 +94,7 @@ def _blame_declared_rate(found: Inspection, origin: LeRobotOrigin, examined: Seq
         found.defects.append(Defect("wrong-fps", detail, path, key="fps", lerobot=origin.format != "v3.0"))
         found.rewritable = False
 
-
+# %% ../../../nbs/lib/formats/lerobot/check_all.ipynb #8c8e405f
 def inspect_lerobot(
     root: Path, deep: bool = False, workers: int | None = None, executor: Executor | None = None
 ) -> Inspection:

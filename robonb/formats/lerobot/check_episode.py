@@ -40,7 +40,7 @@ def _check_numbering(recording: LeRobotRecording, table: StoredTable, columns: C
     if (named := origin.data.named(recording.entry)) and named != table.path:
         yield Defect("wrong-pointer", f"the rows are in {table.path.name}, not in {named.name}", table.path, number)
 
-
+# %% ../../../nbs/lib/formats/lerobot/check_episode.ipynb #712707e7
 def _check_timestamps(recording: LeRobotRecording, table: StoredTable, stored: Array) -> Iterator[Defect]:
     origin, number = recording.origin, recording.episode_index
     grid, times = np.arange(len(stored)) / origin.fps, stored.astype(np.float64)
@@ -53,7 +53,7 @@ def _check_timestamps(recording: LeRobotRecording, table: StoredTable, stored: A
     elif stops or not (error <= TOLERANCE + np.spacing(stored)).all():
         yield Defect("timestamps", f"they are up to {error.max():.3g} s off", table.path, number, lerobot=stops)
 
-
+# %% ../../../nbs/lib/formats/lerobot/check_episode.ipynb #953876ba
 def _check_values(
     episode: Episode, table: StoredTable, columns: Columns, labels: Mapping[str, str]
 ) -> Iterator[Defect]:

@@ -48,7 +48,7 @@ def _stray_files(origin: LeRobotOrigin) -> list[Path]:
     names = [f"{folder}/{name}" for folder in ("data", "videos") for name in walk_files(root / folder)]
     return [root / name for name in names if name.endswith((".parquet", ".mp4")) and name not in own]
 
-
+# %% ../../../nbs/lib/formats/lerobot/check_files.ipynb #8d56b85a
 def check_layout(origin: LeRobotOrigin, tables: list[StoredTable]) -> Iterator[Defect]:
     "Stray files and rows, and the order of the rest. `tables` are those of the episodes that could be read."
     loaded = _loaded_by_lerobot(origin)

@@ -38,7 +38,7 @@ def _label_stops_lerobot(origin: LeRobotOrigin) -> bool:
         return True
     return origin.format == "v2.0" and (int(label[1]), int(label[2] or 0)) > (2, 0)
 
-
+# %% ../../../nbs/lib/formats/lerobot/check_meta.ipynb #e11cf4d0
 def _weigh_dtype(origin: LeRobotOrigin, note: Note) -> Defect:
     declared, stored = (
         str(features[note.place].get("dtype")) for features in (origin.info["features"], origin.features)
@@ -108,7 +108,7 @@ def check_info(origin: LeRobotOrigin) -> Iterator[Defect]:
         if declared and feature["dtype"] in CAMERA_DTYPES and not _says_where_channels_are(declared, feature):
             yield Defect("camera-axes", f"its names are {declared.get('names')!r:.60}", path, key=name)
 
-
+# %% ../../../nbs/lib/formats/lerobot/check_meta.ipynb #11194758
 def check_json_text(origin: LeRobotOrigin) -> Iterator[Defect]:
     "What editors add and strict parsers refuse."
     lines = [layout.EPISODES_JSONL, layout.TASKS_JSONL, layout.EPISODE_STATS] * (origin.format != "v3.0")
@@ -143,7 +143,7 @@ def check_tasks(origin: LeRobotOrigin) -> Iterator[Defect]:
         elif list(origin.labels["task"]) != list(range(len(origin.labels["task"]))):
             yield Defect("task-order", "", path)
 
-
+# %% ../../../nbs/lib/formats/lerobot/check_meta.ipynb #d87dd69d
 def check_episodes_table(origin: LeRobotOrigin) -> Iterator[Defect]:
     "Order, columns and row ranges of a v3.0 episodes table."
     if origin.format != "v3.0":

@@ -32,7 +32,7 @@ def _numbers(value: Any) -> Array | None:
     except (TypeError, ValueError, OverflowError):
         return None
 
-
+# %% ../../../nbs/lib/formats/lerobot/check_stats.ipynb #41419a3a
 def stats_fault(stored: Any, actual: Stats, shape: Sequence[int]) -> tuple[str, str] | None:
     "The code and detail for stored statistics that do not fit the `actual` ones."
     values = [_numbers(stored.get(name)) if isinstance(stored, dict) else None for name in MOMENTS]
@@ -78,7 +78,7 @@ def _check_cameras(origin: LeRobotOrigin, stored: Mapping[str, Any], path: Path)
             if not isinstance(stats, dict) or not trusted_camera_stats({**stats, "count": [1]}, is_depth=False):
                 yield Defect("camera-stats", "", path, key=name)
 
-
+# %% ../../../nbs/lib/formats/lerobot/check_stats.ipynb #5a6380b4
 def _check_episodes(origin: LeRobotOrigin, moments: Mapping[int, Moments]) -> Iterator[Defect]:
     read, seen = origin.format == "v2.1", set()
     path = origin.root / (layout.EPISODE_STATS if read else layout.EPISODES_FOLDER)

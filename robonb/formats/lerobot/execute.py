@@ -33,7 +33,7 @@ class PackedStats(UserDict[str, CameraStats]):
     def __getitem__(self, camera: str) -> CameraStats:
         return dict(marshal.loads(self.data[camera]))  # type: ignore[arg-type]
 
-
+# %% ../../../nbs/lib/formats/lerobot/execute.ipynb #e0cd71d4
 @dataclass
 class Written:
     "What became of one episode."
@@ -93,7 +93,7 @@ def _clip_tasks(plan: Plan, written: Sequence[Written]) -> dict[tuple[int, str],
         sorted(tasks.items(), key=lambda item: -len(item[1].clip.frames) if isinstance(item[1], CutTask) else 0)
     )
 
-
+# %% ../../../nbs/lib/formats/lerobot/execute.ipynb #b488102e
 def _table_task(execution: "Execution", group: Sequence[int]) -> TableTask:
     plan, written = execution.plan, execution.written
     images = {name: bool(DepthScale.of(item)) for name, item in plan.features.items() if item["dtype"] == "image"}

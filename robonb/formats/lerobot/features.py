@@ -46,7 +46,7 @@ def _declared_shape(feature: Feature) -> list[int]:
     sizes = shape if isinstance(shape, list) else [shape or 1]
     return [size if isinstance(size, int) and size > 0 else -1 for size in sizes] or [1]
 
-
+# %% ../../../nbs/lib/formats/lerobot/features.ipynb #8c37a898
 def _as_stored(declared: Feature, column: pa.Array) -> Feature:
     "The declaration of a table column, made to fit the column."
     values, found = unnest(column)
@@ -71,7 +71,7 @@ def _as_stored(declared: Feature, column: pa.Array) -> Feature:
     fits = same_values or (-1 in shape and len(shape) == len(found))
     return {"names": None, **declared, "dtype": dtype, "shape": shape if fits else list(found) or [1]}
 
-
+# %% ../../../nbs/lib/formats/lerobot/features.ipynb #aa67c93b
 def with_picture_size(feature: Feature, height: int, width: int) -> Feature:
     "A camera's feature with this size, and with the axis names from which lerobot tells its layout."
     declared, names = picture_shape(feature), dimension_names(feature)

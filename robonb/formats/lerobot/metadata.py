@@ -55,7 +55,7 @@ def read_info(root: Path) -> dict[str, Any]:
     chunks_size = whole_number(info.get("chunks_size") or 1000, root / INFO, "chunks_size")
     return info | {"fps": int(fps) if fps == int(fps) else fps, "chunks_size": chunks_size}
 
-
+# %% ../../../nbs/lib/formats/lerobot/metadata.ipynb #80ab1baa
 def read_modality(root: Path) -> dict[str, Any] | None:
     "Isaac-GR00T's modality.json, if there is one."
     if not (path := root / MODALITY).exists():
@@ -105,7 +105,7 @@ def stored_entries(root: Path, version: str) -> Iterator[tuple[Path, Entry]]:
             rows = _table_rows(path, "(?!stats/|__index_level_)")
             yield from ((path, {key: value for key, value in row.items() if value is not None}) for row in rows)
 
-
+# %% ../../../nbs/lib/formats/lerobot/metadata.ipynb #472b50ea
 def read_entries(root: Path, version: str) -> list[Entry]:
     "What is stored about each episode, in the order of their numbers."
     entries: dict[int, Entry] = {}
@@ -121,7 +121,7 @@ def read_entries(root: Path, version: str) -> list[Entry]:
             raise DamagedError("bad-metadata", path, "two different episodes have this number", number)
     return [entries[number] for number in sorted(entries)]
 
-
+# %% ../../../nbs/lib/formats/lerobot/metadata.ipynb #4eb3f6f9
 def read_episode_stats(root: Path, version: str, features: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
     "Each episode's stored statistics of some features."
     if version != "v3.0":

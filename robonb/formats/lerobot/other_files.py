@@ -52,7 +52,7 @@ def _one_for_each_episode(names: Sequence[str], origin: Origin) -> set[str]:
     episodes = {recording.episode_index for recording in origin.recordings} if families else set()
     return {name for family in families.values() if family.keys() == episodes for name in family.values()}
 
-
+# %% ../../../nbs/lib/formats/lerobot/other_files.ipynb #ace2db38
 def _reason_to_leave(root: Path, name: str, edited: bool, numbered: bool) -> tuple[str, str] | None:
     path = root / name
     if _LEFTOVER.match(name):

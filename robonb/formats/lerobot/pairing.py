@@ -22,7 +22,7 @@ def frame_at(index: VideoIndex, seconds: float | Array) -> Array:
     "The frame nearest to each time, counted from the start of the file; `len(index)` past its end."
     return np.asarray(np.searchsorted(index.times, index.times[0] + seconds - 0.5 * index.duration / len(index)))
 
-
+# %% ../../../nbs/lib/formats/lerobot/pairing.ipynb #95d3dd7e
 def pair_frames(
     index: VideoIndex, window: range, length: int, fps: float, timestamps: Callable[[], Array]
 ) -> tuple[Ranges, list[Note]]:

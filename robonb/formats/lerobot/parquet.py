@@ -37,7 +37,7 @@ class _Reader:
             self.columns |= {name: table[name] for name in missing}
         return pa.table({name: self.columns[name] for name in names}).slice(rows.start - self.edges[first], len(rows))
 
-
+# %% ../../../nbs/lib/formats/lerobot/parquet.ipynb #342f0a2b
 _per_thread = threading.local()
 
 

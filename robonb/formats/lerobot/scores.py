@@ -43,7 +43,7 @@ def find_scores(plan: Plan) -> tuple[dict[str, dict[Origin, pa.Schema]], list[No
                 notes.append(Note("file-clash", text, f"{origin.name}/scores/{path.name}"))
     return scores, notes
 
-
+# %% ../../../nbs/lib/formats/lerobot/scores.ipynb #16c5097f
 def write_scores(plan: Plan, name: str, schemas: dict[Origin, pa.Schema], root: Path) -> None:
     "One scores file for the planned dataset, with a row group per episode."
     schema = next(iter(schemas.values()))

@@ -105,7 +105,7 @@ def edited_metadata(episode: Episode) -> tuple[dict[str, Any], list[Note]]:
         metadata = with_spans(metadata, after, known_rate(episode.fps))
     return with_tasks(metadata, episode.new_tasks), notes
 
-
+# %% ../../../nbs/lib/formats/lerobot/survey.ipynb #0862c93f
 def _require_true_rate(episode: Episode, clip: VideoClip) -> None:
     "Where rows and video agree on another rate than the declared one, writing would change the speed of both."
     rate, fps = clip.index.rate, known_rate(episode.recording.origin.fps)

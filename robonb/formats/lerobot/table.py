@@ -120,7 +120,7 @@ class StoredTable:
                 cell.update(bytes=file.read_bytes(), path=file.name)
         return pa.array(cells, _IMAGE)
 
-
+# %% ../../../nbs/lib/formats/lerobot/table.ipynb #f57f64da
 @dataclass(frozen=True)
 class ImageColumn:
     "Reads the files of a camera that is stored in the table."

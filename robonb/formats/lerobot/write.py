@@ -54,7 +54,7 @@ def _assemble(execution: Execution, root: Path, in_place: bool) -> OtherFiles:
         raise OutputError(f"The dataset staged in {root} does not read back as planned. The sources are unchanged.")
     return others
 
-
+# %% ../../../nbs/lib/formats/lerobot/write.ipynb #f8dcf149
 @dataclass(frozen=True)
 class LeRobotWriter(Writer):
     "Writes v2.1 or v3.0. `write_dataset` is the public way in."

@@ -34,7 +34,7 @@ class _ClipTask:
     def frames(self) -> int:
         return len(self.clip)
 
-
+# %% ../../../nbs/lib/formats/lerobot/write_videos.ipynb #dc755543
 @dataclass(frozen=True)
 class CutTask(_ClipTask):
     "One clip, spliced or re-encoded, and verified."
@@ -90,7 +90,7 @@ class EncodeTask:
             encode(converted(self.images.native(), self.target), path, self.target, frame_rate(self.fps), options)
             return {"copied": 0, "fault": None, "stats": measure_camera(self.images.sample())}
 
-
+# %% ../../../nbs/lib/formats/lerobot/write_videos.ipynb #db273207
 @dataclass(frozen=True)
 class JoinTask:
     "One file from clips whose packets can be copied as they are."

@@ -99,7 +99,7 @@ class ShapedTable:
             return pa.array([json.dumps(cell, default=_plain_text) for cell in table[0].to_pylist()], pa.string())
         return conform(table[0], name, feature["dtype"], tuple(feature["shape"]))
 
-
+# %% ../../../nbs/lib/formats/rlds/as_lerobot.ipynb #9b45d632
 class ShapedRecording(RldsRecording):
     "A record as the LeRobot writer sees it."
 

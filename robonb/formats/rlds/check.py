@@ -35,7 +35,7 @@ def _value_defects(recording: RldsRecording) -> Iterator[Defect]:
     elif recording.origin.instructions and not recording.tasks:
         yield Defect("no-task", episode=episode)
 
-
+# %% ../../../nbs/lib/formats/rlds/check.ipynb #e54e43fa
 def _inspect_shard(recordings: Sequence[RldsRecording], deep: bool) -> tuple[list[Defect], int]:
     "The defects of one shard's episodes, and the number of their steps."
     defects: list[Defect] = []

@@ -49,7 +49,7 @@ def _decoded(data: bytes, leaf: Leaf, out: Array | None, to_shrink: bool) -> Arr
     pixels = np.atleast_3d(np.asarray(image))
     return pixels.view(np.float32) if leaf.dtype == "float32" else pixels
 
-
+# %% ../../../nbs/lib/formats/rlds/images.ipynb #6f4d5bff
 def decode_image(data: bytes, leaf: Leaf, out: Array | None = None, to_shrink: bool = False) -> Array:
     "One image as `[H, W, C]`, into `out` if that is given. One `to_shrink` can do without smoothed colour planes."
     try:
@@ -121,7 +121,7 @@ def _ffmpeg_frame(decoder: Any, data: bytes, leaf: Leaf) -> av.VideoFrame:
                 return _in_video_levels(frame)
     return av.VideoFrame.from_ndarray(decode_image(data, leaf), "rgb24")  # which names what is wrong with it
 
-
+# %% ../../../nbs/lib/formats/rlds/images.ipynb #0f6d0465
 @dataclass(frozen=True)
 class RecordImages:
     "Some images of one camera of a record."
@@ -206,7 +206,7 @@ class RecordImages:
     def sample(self) -> Array:
         return self.take(spread(len(self), SAMPLED_FRAMES)).read()
 
-
+# %% ../../../nbs/lib/formats/rlds/images.ipynb #fa94c11c
 def sized(leaf: Leaf, record: Record | None) -> Leaf:
     "A camera with the size of a record's first image, if the schema leaves that open."
     if -1 not in leaf.shape:

@@ -72,7 +72,7 @@ def _array_record(path: Path, stamp: Stamp, number: int) -> bytes:
 def _file_reader(descriptor: int, start: int) -> Read:
     return lambda offset, size: os.pread(descriptor, size, start + offset)
 
-
+# %% ../../../nbs/lib/formats/rlds/index.ipynb #13429b08
 @dataclass(frozen=True, eq=False)
 class Shard:
     "One file of a split."
@@ -141,7 +141,7 @@ def _scan_array_record(shard: Shard, stamp: Stamp) -> Iterator[dict[str, Any]]:
         except RecordError as error:
             yield {"offset": number, "damage": error.args}
 
-
+# %% ../../../nbs/lib/formats/rlds/index.ipynb #3ccba20d
 def scan(shard: Shard) -> pa.Table:
     "Read and verify a whole shard. The result has a row per episode."
     stamp = file_stamp(shard.path)
@@ -174,7 +174,7 @@ class Record:
                 raise RecordError("bad-record", f"{leaf.key} has {len(values)} values where {expected} belong")
         return values
 
-
+# %% ../../../nbs/lib/formats/rlds/index.ipynb #df2d1604
 class ShardIndex:
     "The index of a shard as it is now, built if need be."
 

@@ -61,7 +61,7 @@ def _stretches(root: Path, info: Any, split: str, shard_of: Any) -> list[Stretch
         stretches.append(Stretch(shard, range(one.skip, one.skip + one.take), name, first, start))
     return stretches
 
-
+# %% ../../../nbs/lib/formats/rlds/read.ipynb #761d875c
 def _own_metadata(root: Path) -> dict[str, Any] | None:
     "What robonb stored beside a dataset that it wrote."
     is_own = (root / PROVENANCE).exists() and (root / METADATA).exists()

@@ -2,11 +2,12 @@
 
 # %% auto #0
 __all__ = ['Read', 'Span', 'HEADER', 'FOOTER', 'MAX_RECORD_BYTES', 'MAX_ITEMS', 'RecordError', 'framed', 'payload_size',
-           'verify_payload', 'reader_of', 'locate_features', 'locate_items']
+           'verify_payload', 'reader_of', 'locate_features', 'locate_items', 'bytes_feature', 'example_of']
 
 # %% ../../../nbs/lib/formats/rlds/records.ipynb #6b62ea61
+import functools
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 
 import google_crc32c
@@ -27,10 +28,11 @@ def _masked(crc: int) -> bytes:
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
-def framed(payload: bytes) -> list[bytes]:
-    "The pieces of a record that holds `payload`."
-    length = struct.pack("<Q", len(payload))
-    return [length, _masked(google_crc32c.value(length)), payload, _masked(google_crc32c.value(payload))]
+def framed(*payload: bytes) -> list[bytes]:
+    "The pieces of a record that holds the pieces of a payload."
+    length = struct.pack("<Q", sum(map(len, payload)))
+    checksum = functools.reduce(google_crc32c.extend, payload, 0)
+    return [length, _masked(google_crc32c.value(length)), *payload, _masked(checksum)]
 
 
 def payload_size(read: Read, available: int) -> int:
@@ -88,7 +90,7 @@ def _only(read: Read, span: Span) -> list[Span]:
         raise RecordError("bad-record", "a list is stored in several parts")
     return _repeated(read, lists[0]) if lists else []
 
-
+# %% ../../../nbs/lib/formats/rlds/records.ipynb #c975af8d
 def locate_features(read: Read, size: int) -> dict[bytes, Span]:
     "Where each key's `Feature` lies in a payload."
     features = {}
@@ -103,3 +105,22 @@ def locate_features(read: Read, size: int) -> dict[bytes, Span]:
 def locate_items(read: Read, feature: Span) -> list[Span]:
     "Where each item of a `Feature` of bytes lies."
     return _only(read, feature)
+
+# %% ../../../nbs/lib/formats/rlds/records.ipynb #6c13fb53
+def _field(number: int, pieces: Sequence[bytes]) -> list[bytes]:
+    head, size = bytearray([number << 3 | 2]), sum(map(len, pieces))
+    while size > 127:
+        head.append(size & 127 | 128)
+        size >>= 7
+    return [bytes([*head, size]), *pieces]
+
+
+def bytes_feature(items: Sequence[bytes]) -> list[bytes]:
+    "The pieces of a `Feature` of bytes."
+    return _field(1, [piece for item in items for piece in _field(1, [item])])
+
+
+def example_of(features: Mapping[str, Sequence[bytes]]) -> list[bytes]:
+    "The pieces of an `Example`, from those of each key's `Feature`."
+    entries = (_field(1, _field(1, [key.encode()]) + _field(2, features[key])) for key in sorted(features))
+    return _field(1, [piece for entry in entries for piece in entry])

@@ -47,10 +47,9 @@ def nested(values: Iterable[tuple[tuple[str, ...], Any]]) -> dict[str, Any]:
     return tree
 
 
-def tfds_features(fields: Sequence[Field], images_as_bytes: bool = False) -> Any:
-    "The tree of features. Images are stored just as bytes are, so as those TFDS takes their files untouched."
-    as_bytes = {field.path: tfds.features.Text() for field in fields if images_as_bytes and field.kind == "images"}
-    tree = nested((field.path, as_bytes.get(field.path) or feature_of(field.description)) for field in fields)
+def tfds_features(fields: Iterable[Field]) -> Any:
+    "The tree of features."
+    tree = nested((field.path, feature_of(field.description)) for field in fields)
     return tfds.features.FeaturesDict(tree | {"steps": tfds.features.Dataset(tree["steps"])})
 
 # %% ../../../nbs/lib/formats/rlds/write_schema.ipynb #0f08066e
@@ -93,7 +92,7 @@ def _without_clashes(fields: Sequence[Field]) -> list[Field]:
             raise OutputError(f"{other.key} and {field.key} would both be {'/'.join(path)} in RLDS.")
     return list(placed.values())
 
-
+# %% ../../../nbs/lib/formats/rlds/write_schema.ipynb #36d77f89
 def fields_of(dataset: Dataset, cameras: Mapping[str, Any], metadata: Sequence[Mapping[str, Any]]) -> list[Field]:
     "Every leaf of the result. `cameras` holds TFDS's feature for each, and `metadata` that of each episode."
     schema = getattr(dataset.origins[0], "schema", None)

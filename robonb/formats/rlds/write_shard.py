@@ -5,7 +5,7 @@ __all__ = ['image_files', 'EpisodePart', 'ShardTask']
 
 # %% ../../../nbs/lib/formats/rlds/write_shard.ipynb #e3f9197a
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,21 +20,21 @@ from ...data.source import TableSource
 from ...data.steps import Keep, apply_steps, kept_rows
 from ..provenance import off_grid
 from .images import RecordImages, encode_image
-from .records import MAX_RECORD_BYTES, framed
+from .records import MAX_RECORD_BYTES, bytes_feature, example_of, framed
 from .schema import feature_of
 from .write_schema import Field, nested, tfds_features
 from ...media.cameras import FrameSource, ImageList
 
 # %% ../../../nbs/lib/formats/rlds/write_shard.ipynb #56d8baba
-def image_files(source: FrameSource, feature: Any, is_resized: bool) -> list[bytes]:
+def image_files(source: FrameSource, feature: Any, is_resized: bool) -> Iterable[bytes]:
     "A camera's frames as files that TFDS's image `feature` can decode."
     if isinstance(source, RecordImages) and not is_resized:
-        return list(source.files())
+        return source.files()
     if isinstance(source, ImageList) and not is_resized and feature.shape[2] == 3:
         files = source.files()
         if all(data.startswith((b"\xff\xd8", b"\x89PNG")) for data in files):
             return files
-    return [encode_image(picture, feature.encoding_format) for picture in source.pictures(feature.shape[:2])]
+    return (encode_image(picture, feature.encoding_format) for picture in source.pictures(feature.shape[:2]))
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,17 @@ def _step_values(field: Field, feature: Any, table: pa.Table, part: EpisodePart)
     values = np.where(values == None, "", values) if values.dtype == object else values  # noqa: E711
     return values.reshape(len(table), *feature.shape)
 
+# %% ../../../nbs/lib/formats/rlds/write_shard.ipynb #14675a50
+def _require_room(part: EpisodePart, size: int) -> None:
+    if size > MAX_RECORD_BYTES:
+        raise OutputError(f"Episode {part.table.episode_index} is over the 2 GiB that an RLDS record can hold.")
+
+
+def _recorded_times(part: EpisodePart, stored: pa.Table) -> list[float] | None:
+    if "timestamp" not in stored.column_names or not part.source_fps:
+        return None
+    return off_grid(to_numpy(stored["timestamp"]), kept_rows(len(stored), part.steps), part.source_fps)
+
 # %% ../../../nbs/lib/formats/rlds/write_shard.ipynb #46143ec0
 @dataclass(frozen=True)
 class ShardTask:
@@ -96,42 +107,54 @@ class ShardTask:
         return sum(part.table.length for part in self.parts)
 
     def run(self, path: Path) -> list[dict[str, Any]]:
-        features = tfds_features(self.fields, images_as_bytes=True)
-        results = list[dict[str, Any]]()
+        features = tfds_features(field for field in self.fields if field.kind != "images")
         serializer = tfds.core.example_serializer.ExampleSerializer(features.get_serialized_info())
-        with open(path, "wb") as file:
-            for part in self.parts:
-                try:
-                    with located(part.table.episode_index):
-                        example, timestamps = self._example(part)
-                except DamagedError as error:
-                    if not self.skip_broken:
-                        raise
-                    results.append({"damage": [error.code, str(error.path), error.cause, error.episode, error.camera]})
-                    continue
-                message = serializer.get_tf_example(features.encode_example(example))
-                file.writelines(framed(payload := message.SerializeToString(deterministic=True)))
-                results.append({"bytes": len(payload), "timestamps": timestamps})
-        return results
 
-    def _example(self, part: EpisodePart) -> tuple[dict[str, Any], list[float] | None]:
-        stored, values, size = part.table.read(), [], 0
-        table = apply_steps(stored, part.steps)
-        for field in self.fields:
-            key, feature = field.key, feature_of(field.description)
-            if field.kind == "images" and field.path[0] == "steps":
-                with located(part.table.episode_index, key):
-                    value: Any = image_files(part.cameras[key], feature, key in self.resized)
-                if (size := size + sum(map(len, value))) + table.nbytes > MAX_RECORD_BYTES:
-                    raise OutputError(
-                        f"Episode {part.table.episode_index} is over the 2 GiB that an RLDS record can hold."
-                    )
-            elif field.path[0] == "steps":
-                value = _step_values(field, feature, table, part)
-            else:
-                value = json.dumps(part.metadata.get(key), default=repr) if field.kind == "json" else part.metadata[key]
-            values.append((field.path, value))
-        if "timestamp" not in stored.column_names or not part.source_fps:
-            return nested(values), None
-        rows = kept_rows(len(stored), part.steps)
-        return nested(values), off_grid(to_numpy(stored["timestamp"]), rows, part.source_fps)
+        def write(part: EpisodePart) -> dict[str, Any]:
+            stored = part.table.read()
+            values = features.encode_example(self._values(part, apply_steps(stored, part.steps)))
+            example = serializer.get_tf_example(values).features.feature
+            payload = example_of({key: [example[key].SerializeToString()] for key in example} | self._images(part))
+            _require_room(part, size := sum(map(len, payload)))
+            file.writelines(framed(*payload))
+            return {"bytes": size, "timestamps": _recorded_times(part, stored)}
+
+        with open(path, "wb") as file:
+            return [self._or_damage(write, part) for part in self.parts]
+
+    def _or_damage(self, write: Callable[[EpisodePart], dict[str, Any]], part: EpisodePart) -> dict[str, Any]:
+        try:
+            with located(part.table.episode_index):
+                return write(part)
+        except DamagedError as error:
+            if not self.skip_broken:
+                raise
+            return {"damage": [error.code, str(error.path), error.cause, error.episode, error.camera]}
+
+    def _values(self, part: EpisodePart, table: pa.Table) -> dict[str, Any]:
+        def value(field: Field) -> Any:
+            if field.path[0] == "steps":
+                return _step_values(field, feature_of(field.description), table, part)
+            return (
+                json.dumps(part.metadata.get(field.key), default=repr)
+                if field.kind == "json"
+                else part.metadata[field.key]
+            )
+
+        return nested((field.path, value(field)) for field in self.fields if field.kind != "images")
+
+    def _images(self, part: EpisodePart) -> dict[str, list[bytes]]:
+        features, size = {}, 0
+        for field in (field for field in self.fields if field.kind == "images"):
+            if field.path[0] != "steps":
+                features["/".join(field.path)] = bytes_feature([part.metadata[field.key]])
+                continue
+            files = []
+            with located(part.table.episode_index, field.key):
+                for data in image_files(
+                    part.cameras[field.key], feature_of(field.description), field.key in self.resized
+                ):
+                    _require_room(part, size := size + len(data))
+                    files.append(data)
+            features["/".join(field.path)] = bytes_feature(files)
+        return features

@@ -69,7 +69,7 @@ class Coverage:
     kept_episodes: int = 0
     kept_steps: int = 0
 
-
+# %% ../../../nbs/lib/stages/droid/filters.ipynb #d56dec20
 class KeptSteps:
     "The steps that pass the filters, numbered in stored order."
 

@@ -83,7 +83,7 @@ _COLUMNS = pa.schema(
     }
 )
 
-
+# %% ../../../nbs/lib/stages/droid/steps.ipynb #e0b6f613
 def shard_steps(shard: Shard) -> pa.Table:
     "A row per episode, from the cache. It is made right after the shard's index, while the shard is still in memory."
 

@@ -71,7 +71,7 @@ class SegmentDataset(torch.utils.data.Dataset[Item]):
         meta["relative_timestamps"] = [frame / self.sampling.dataset_fps for frame in one.ids]
         return meta, torch.from_numpy(video).permute(3, 0, 1, 2)[None]
 
-
+# %% ../../../nbs/lib/stages/latents/dataset.ipynb #58eb979a
 def collate_segments(items: Sequence[Item]) -> tuple[list[dict[str, Any]], torch.Tensor]:
     "The metas, and the videos as `[B, 3, longest, H, W]`, padded with zeros at the end."
     longest = max(video.shape[2] for _, video in items)

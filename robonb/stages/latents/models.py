@@ -53,7 +53,7 @@ def _loaded(kind: Any, source: str, part: str, **options: Any) -> Any:
         raise ParameterError(f"{source}/{part} lacks {len(missing)} weights of {kind.__name__}, such as {missing[0]}.")
     return model.eval().requires_grad_(False)
 
-
+# %% ../../../nbs/lib/stages/latents/models.ipynb #bf0f8fe6
 @dataclass(frozen=True)
 class Models:
     "Which models to load, and how."

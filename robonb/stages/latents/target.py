@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['EachEpisode', 'require_in_place', 'store_segments', 'trainable_copy']
 
-# %% ../../../nbs/lib/stages/latents/target.ipynb #a39d6bf2
+# %% ../../../nbs/lib/stages/latents/target.ipynb #06954bc0
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -52,7 +52,7 @@ def require_in_place(dataset: Dataset, segments: EachEpisode, action_keys: Seque
     if reason := _why_not_in_place(joined(dataset, None, action_keys), segments):
         raise ParameterError(f"Latents cannot be added to {dataset.name} in place: {reason}. Give an output_path.")
 
-
+# %% ../../../nbs/lib/stages/latents/target.ipynb #71ffa3da
 def store_segments(dataset: Dataset, segments: EachEpisode) -> int:
     "Make these the `action_config` of a v2.1 dataset, in one step. Returns how many episodes got another."
     pairs = zip(dataset, segments, strict=True)

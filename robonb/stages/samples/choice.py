@@ -45,7 +45,7 @@ class Choice:
     def __str__(self) -> str:
         return "/".join(filter(None, [self.key, self.name]))
 
-
+# %% ../../../nbs/lib/stages/samples/choice.ipynb #63b5b8d9
 def choices(config: DictConfig, section: str) -> list[Choice]:
     "Every dataset of `dataloader_train` or `dataloader_val`, in the config's order."
     found, top = [], config.get(section)

@@ -57,7 +57,7 @@ def _built(node: Node, folder: Path | None) -> Any:
             raise cause from None
         raise ParameterError(f"Cannot build {node.get('_target_')}: {type(cause).__name__}: {cause}") from cause
 
-
+# %% ../../../nbs/lib/stages/samples/collection.ipynb #9cbecd89
 @dataclass(repr=False)
 class EvalSamples:
     "A lazy, sized and re-iterable collection of `(sample_args, data_batch)`."

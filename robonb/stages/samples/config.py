@@ -44,7 +44,7 @@ def _require_bounded_yaml(text: str) -> None:
         if count > 2 * MAX_VALUES or len(opened) > MAX_DEPTH:  # keys count too
             raise ValueError(_TOO_MUCH)
 
-
+# %% ../../../nbs/lib/stages/samples/config.ipynb #8424e6e1
 def _require_bounded(root: Any) -> None:
     "The same for plain data, with each `${...}` counted as what it refers to."
     sizes: dict[tuple[str, ...], int] = {}
@@ -98,7 +98,7 @@ def _composed(name: str, folder: Path | None, defaults: Any, experiment: str | N
     finally:
         restore_gh_from_backup(backup)
 
-
+# %% ../../../nbs/lib/stages/samples/config.ipynb #0618e7ec
 def _registered(module: Path | None, experiment: str | None) -> DictConfig:
     "From Hydra's store, after running a module that fills it. Its `make_config`, if any, gives the base."
     names = runpy.run_path(str(module)) if module else {}
@@ -124,10 +124,10 @@ def _from_text(path: Path, experiment: str | None) -> Any:
         return _composed("robonb_base", path.parent, config.get("defaults"), experiment)
     return config
 
-# %% ../../../nbs/lib/stages/samples/config.ipynb #0653f807
+# %% ../../../nbs/lib/stages/samples/config.ipynb #81755e47
 _LIBRARY_ERRORS = yaml.YAMLError, OmegaConfBaseException, HydraException
 
-
+# %% ../../../nbs/lib/stages/samples/config.ipynb #0653f807
 @contextmanager
 def config_errors(name: object) -> Iterator[None]:
     "Turn the ways in which a config can be wrong into one line."

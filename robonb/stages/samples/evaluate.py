@@ -41,7 +41,7 @@ def modes_of(model_mode: Sequence[str]) -> list[str]:
     refuse_unknown(typed, ["joint", *MODES, "wam", "vision"], "model_mode")
     return list(dict.fromkeys(mode for one in typed for mode in (MODES if one == "joint" else [one])))
 
-
+# %% ../../../nbs/lib/stages/samples/evaluate.ipynb #0a36ea94
 def _config_path(config_file: PathLike, rooting: Rooting) -> Path:
     "A config in a bucket comes with the YAML files beside it, of which Hydra may compose it."
     path = Path(rooting.local(config_file))
@@ -67,7 +67,7 @@ def _rename(inner: Node, name: str) -> None:
         raise ParameterError("dataset_name_override needs a dataset with a dataset_name or a name.")
     inner[key] = name
 
-
+# %% ../../../nbs/lib/stages/samples/evaluate.ipynb #509c8a34
 def _to_build(choice: Choice, settings: Node, dataset_kwargs: Mapping[str, Any], credentials: Any) -> Node:
     choice = deepcopy(choice)
     inner, outer = choice.inner, choice.outer

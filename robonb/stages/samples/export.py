@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['TABLE', 'ExportedSamples', 'export_samples']
 
-# %% ../../../nbs/lib/stages/samples/export.ipynb #7730e23a
+# %% ../../../nbs/lib/stages/samples/export.ipynb #e3f9197a
 import json
 import re
 import tempfile

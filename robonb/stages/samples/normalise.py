@@ -26,7 +26,7 @@ def actions_of(episode: Episode, keys: Sequence[str]) -> Array:
     "The action columns side by side, as float32."
     return side_by_side(episode.table(keys).columns, np.float32)
 
-
+# %% ../../../nbs/lib/stages/samples/normalise.ipynb #22412af5
 @dataclass(frozen=True)
 class Normaliser:
     "The percentiles of each dimension, and where they are from."

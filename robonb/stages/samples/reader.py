@@ -37,7 +37,7 @@ def seeded(seed: int) -> Iterator[None]:
             random.setstate(before[0])
             np.random.set_state(before[1])
 
-
+# %% ../../../nbs/lib/stages/samples/reader.ipynb #92a83949
 def _is_indexed(dataset: Any) -> bool:
     return getattr(type(dataset), "__getitem__", None) not in (None, torch.utils.data.Dataset.__getitem__)
 
