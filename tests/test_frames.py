@@ -11,10 +11,34 @@ from rlds_data import numbered_rlds
 
 import robonb as rb
 from robonb.demo.numbered import CAMERA, numbered_dataset, read_numbers
+from robonb.media.index import VideoIndex
 
 
 def shown(pictures):
     return read_numbers(pictures.reshape(-1, *pictures.shape[-3:]).permute(0, 2, 3, 1).numpy())
+
+
+@pytest.mark.parametrize("offsets", [[0], [0, -3], [2, -1, 5], [-20, 0]])
+@pytest.mark.parametrize("codec", CODECS)
+def test_runs_of_consecutive_items_show_their_own_frames(tmp_path, monkeypatch, codec, offsets):
+    monkeypatch.setattr("robonb.stages.frames._PLAYED_FRAMES", 12)
+    monkeypatch.setattr("robonb.stages.frames._LONGEST_HISTORY", 8)
+    stored = rb.open_dataset(numbered_dataset(tmp_path / "in", [40, 14], **CODECS[codec]))
+    view = stored.drop_frames(lambda episode: episode["frame_index"] % 11 == 4)
+    times = [offset / 30 for offset in offsets]
+    frames = rb.FrameDataset(view, {CAMERA: times, "action": times}, return_uint8=True)
+    starts = np.random.default_rng(0).integers(len(frames), size=8)
+    for index in [*range(len(frames)), *(at % len(frames) for start in starts for at in range(start, start + 5))]:
+        item = frames[index]
+        assert shown(item[CAMERA]) == item["action"][:, 0].tolist()
+        item[CAMERA].zero_()  # an augmentation in place must not reach a later item
+    assert pickle.loads(pickle.dumps(frames))[index + 1 - len(frames)]["index"] == (index + 1) % len(frames)
+
+
+def test_items_in_order_decode_a_gop_about_once(tmp_path, monkeypatch):
+    frames, packets, read = rb.FrameDataset(numbered_dataset(tmp_path / "in", [100])), [], VideoIndex.read
+    monkeypatch.setattr(VideoIndex, "read", lambda index, wanted: packets.extend(wanted) or read(index, wanted))
+    assert len(list(frames)) == 100 and len(packets) <= 110
 
 
 @pytest.mark.parametrize("codec", CODECS)

@@ -37,3 +37,17 @@ def test_workers_come_from_the_nearest_settings_file(tmp_path, monkeypatch):
     (tmp_path / "settings.ini").write_text("[robonb]\nworkers = many")
     with pytest.raises(ParameterError, match="not 'many'"):
         default_workers()
+
+
+def test_the_error_is_that_of_the_first_item_however_slow_it_is():
+    second_has_failed = threading.Event()
+
+    def fail(number):
+        if number == 0:
+            second_has_failed.wait(5)
+            time.sleep(0.05)
+        second_has_failed.set()
+        raise ValueError(f"item {number}")
+
+    with pytest.raises(ValueError, match="item 0"):
+        parallel_map(fail, range(4), workers=2)

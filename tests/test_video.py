@@ -92,6 +92,24 @@ def test_a_splice_that_fails_verification_is_reencoded(tmp_path, monkeypatch):
     assert read_numbers(decode_all(tmp_path / "cut.mp4")[0]) == kept.tolist()
 
 
+@pytest.mark.parametrize("codec", SPLICED)
+def test_a_changed_byte_deep_in_a_copied_stretch_is_caught(tmp_path, monkeypatch, codec):
+    write_numbered_video(tmp_path / "in.mp4", range(60), **CODECS[codec])
+    join, attempts = splice_module.join, []
+
+    def join_with_a_flipped_bit(stretches, path, *rest):
+        join(stretches, path, *rest)
+        attempts.append(path)
+        if len(attempts) == 1:
+            index, data = index_video(path), bytearray(path.read_bytes())
+            data[index.offsets[7] + index.sizes[7] - 1] ^= 1
+            path.write_bytes(data)
+
+    monkeypatch.setattr(splice_module, "join", join_with_a_flipped_bit)
+    copied, fault = splice(index_video(tmp_path / "in.mp4"), np.arange(50), tmp_path / "out.mp4", Fraction(30))
+    assert copied == 0 and "packets from frame 0 on differ" in fault
+
+
 def test_a_clip_without_headers_on_its_keyframes_is_never_accepted(tmp_path, monkeypatch):
     source = clip(tmp_path)
 

@@ -40,7 +40,9 @@ def parallel_map(
         try:
             while len(results) < len(items):
                 running |= {pool.submit(function, items[at]): at for at in islice(waiting, 2 * workers - len(running))}
-                for future in sorted(wait(running, return_when=FIRST_COMPLETED).done, key=running.__getitem__):
+                done = wait(running, return_when=FIRST_COMPLETED).done
+                # After a failure they are taken in order, so that the error does not depend on timing.
+                for future in list(running) if any(one.exception() for one in done) else done:
                     position = running.pop(future)
                     results[position] = future.result()
                     (on_done or advance)(weight(items[position]))

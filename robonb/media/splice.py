@@ -63,7 +63,7 @@ class _Splice:
         "Write the clip and return what is wrong with it, if anything."
         pieces = self.pieces(copied)
         fingerprint = Fingerprinter(self.target.height, self.target.width)
-        checked = set(frames_to_check([piece.start for piece in pieces], len(copied)))
+        checked = frames_to_check(pieces, copied)
         expected: dict[int, Fingerprint] = {}
 
         def frames_to_encode() -> Iterator[av.VideoFrame]:
@@ -80,8 +80,9 @@ class _Splice:
         join(stretches, path, self.fps, self.source)
         converted = replace(self.source.format, codec=self.target.codec) != self.target
         exact = copied | (self.lossless and not converted)
+        copies = {piece: stretch for piece, stretch in zip(pieces, stretches, strict=True) if copied[piece.start]}
         # Depth is resized by picking pixels, which block means cannot vouch for.
-        return find_fault(path, self.fps, exact, {} if self.lossless and converted else expected, fingerprint)
+        return find_fault(path, self.fps, exact, copies, {} if self.lossless and converted else expected, fingerprint)
 
     def stretch(self, piece: range, copied: bool, pictures: Iterator[av.VideoFrame], scratch: Path) -> Stretch:
         if copied:

@@ -22,11 +22,12 @@ from ..data.columns import to_numpy
 from ..data.dataset import Dataset
 from ..data.episode import Episode, known_rate
 from ..formats.io import as_dataset
-from ..media.cameras import FrameSource
+from ..media.cameras import FrameSource, Size, VideoClip
 from ..media.ranges import Array
 
 KEPT_BYTES = 512 * 2**20  # of rows and video indexes, in each worker
 _INDEX_BYTES = 64  # for each frame of a camera
+_PLAYED_FRAMES, _LONGEST_HISTORY = 1024, 64
 
 # %% ../../nbs/lib/stages/frames.ipynb #19c37351
 def frame_offsets(delta_timestamps: Mapping[str, Sequence[float]], fps: float | None) -> dict[str, Array]:
@@ -64,6 +65,23 @@ def _task_numbers(dataset: Dataset) -> dict[str, int]:
         return {text: number for number, text in reversed(stored.items())}
     return {text: at for at, text in enumerate(dict.fromkeys(task for episode in dataset for task in episode.tasks))}
 
+# %% ../../nbs/lib/stages/frames.ipynb #c32e7b47
+class _Playing:
+    "A video that is being decoded from some frame on."
+
+    def __init__(self, clip: VideoClip, first: int, size: Size | None) -> None:
+        self.span = range(len(clip))[first : first + _PLAYED_FRAMES]
+        self._pictures = zip(self.span, clip.take(np.asarray(self.span)).pictures(size), strict=True)
+        self._recent: dict[int, Array] = {}
+
+    def read(self, frames: Sequence[int]) -> Array:
+        "No frame may lie before the earliest of the last call."
+        earliest = min(frames)
+        self._recent = {at: picture for at, picture in self._recent.items() if at >= earliest}
+        while max(frames) not in self._recent:
+            self._recent.update([next(self._pictures)])
+        return np.stack([self._recent[at] for at in frames])
+
 # %% ../../nbs/lib/stages/frames.ipynb #937cb98e
 class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
     "An item per frame. Pictures are `[3, H, W]`: float32 from 0 to 1, or with `return_uint8` as stored."
@@ -87,6 +105,7 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
         self._starts = list(accumulate(map(len, self.dataset), initial=0))
         self._tasks = _task_numbers(self.dataset)
         self._loaded, self._kept = OrderedDict[int, _Loaded](), 0
+        self._playing: dict[tuple[int, str], _Playing | None] = {}  # by the item that would go on with it, and camera
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -104,13 +123,26 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
         for name, values in loaded.columns.items():
             value = values[rows.get(name, frame)]
             item[name] = value if values.dtype == object else torch.from_numpy(np.array(value))
+        playing, self._playing = self._playing, {}
         for name, source in loaded.cameras.items():
+            frames = rows[name].tolist() if name in rows else [frame]
             with located(self.dataset[position].episode_index, name):
-                item[name] = self._tensor(source.take(rows.get(name, [frame])).read(self.size)).squeeze(0)
+                follows = frame > 0 and (index, name) in playing
+                video = self._played(source, frames, playing.pop((index, name), None)) if follows else None
+                item[name] = self._tensor(
+                    video.read(frames) if video else source.take(np.array(frames)).read(self.size)
+                ).squeeze(0)
+            self._playing[index + 1, name] = video
         return item
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_loaded": OrderedDict(), "_kept": 0}
+        return vars(self) | {"_loaded": OrderedDict(), "_kept": 0, "_playing": {}}
+
+    def _played(self, source: FrameSource, frames: Sequence[int], video: _Playing | None) -> _Playing | None:
+        "The video from which to read an item that follows the one before it, if that saves anything."
+        if not isinstance(source, VideoClip) or max(frames) - min(frames) > _LONGEST_HISTORY:
+            return None
+        return video if video and max(frames) in video.span else _Playing(source, min(frames), self.size)
 
     def _tensor(self, pictures: Array) -> torch.Tensor:
         if pictures.shape[3] == 1:  # depth, in its stored unit

@@ -71,6 +71,7 @@ def _lay_out(episode: Episode) -> Preview:
     sizes = [cast(Size, picture_shape(episode.features[camera])[:2]) for camera in sources]
     columns = 1 if len(sources) <= 2 else 2 if len(sources) <= 6 else 3
     width = {1: 480, 2: 320, 3: 240}[columns] if len(sources) != 2 else 400
+    width = min(width, max([240, *(wide + wide % 2 for _, wide in sizes)]))  # the browser enlarges at no cost
     height = 2 * math.ceil(width / 2 * min(1, max((high / wide for high, wide in sizes), default=1)))
     tiles = []
     for at, ((camera, source), (high, wide)) in enumerate(zip(sources.items(), sizes, strict=True)):

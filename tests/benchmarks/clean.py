@@ -7,24 +7,27 @@ from dataclasses import replace
 from pathlib import Path
 
 import av
+import nbformat
 import numpy as np
-from benchmarks.measure import WORK, measure, row
-from helpers import REAL_DATA, REPO, read_lines, video_path
+from benchmarks.measure import WORK, job, measure, row
+from helpers import REAL_DATA, read_lines, video_path
+from nbformat.v4 import new_code_cell, new_notebook
 
 from robonb.demo.recorder import Take, record_video
 from robonb.demo.teleop import CAMERA, FPS, record_teleop, teleop_columns
 
+WIDE = {CAMERA: "v21_cr5_av1/videos/*/*/*.mp4", "observation.images.side": "v20_gr00t_gr1_sim/videos/*/*/*.mp4"}
 FOOTAGE = ["footage/so101_*.mp4", "v21_g1_av1_subset/videos/*/*/*.mp4", "footage/droid_*.mp4"]
 
 
-def pictures(pattern, first, length):
-    """Real frames at 640x480, played forwards and backwards so that no scene cut adds a keyframe."""
+def pictures(pattern, first, length, width=640, height=480):
+    """Real frames, played forwards and backwards so that no scene cut adds a keyframe."""
     files = sorted(REAL_DATA.glob(pattern))
     with av.open(str(files[first % len(files)])) as container:
         frames = list(container.decode(video=0))
     order = [*range(len(frames)), *range(len(frames) - 2, 0, -1)]
     for at in range(first, first + length):
-        yield frames[order[at % len(order)]].to_ndarray(width=640, height=480, format="rgb24")
+        yield frames[order[at % len(order)]].to_ndarray(width=width, height=height, format="rgb24")
 
 
 def place_dropouts(random, length, count, start=0, longest=100):
@@ -47,18 +50,28 @@ def one_episode(random, episode):
     return short_episodes(random, episode)
 
 
+def two_cameras_at_720p(random, episode):
+    return 500, place_dropouts(random, 500, episode % 3)
+
+
+def films(shape, episode, length):
+    """By camera, a function that writes the episode's video. The 30 episodes of a shape share 6 videos."""
+    if shape is two_cameras_at_720p:
+        frames = {camera: pictures(pattern, episode, length, 1280, 720) for camera, pattern in WIDE.items()}
+        return {camera: functools.partial(record_video, pictures=own, fps=FPS) for camera, own in frames.items()}
+    clip = episode // 3 % 6
+    if not (video := WORK / f"clip-{length}-{clip}.mp4").exists():
+        record_video(video, pictures(FOOTAGE[clip % 3], 53 * clip, length), FPS)
+    return {CAMERA: functools.partial(shutil.copyfile, video)}
+
+
 def recording(shape):
-    """One episode, or 30 over 6 different videos, each with its own dropouts."""
     root, random, takes = WORK / shape.__name__, np.random.default_rng(0), []
     if (root / "meta/info.json").exists():
         return root
-    for episode in range(1 if shape is one_episode else 30):
+    for episode in range({one_episode: 1, two_cameras_at_720p: 6}.get(shape, 30)):
         length, dropouts = shape(random, episode)
-        clip = episode // 3 % 6
-        if not (video := WORK / f"clip-{length}-{clip}.mp4").exists():
-            record_video(video, pictures(FOOTAGE[clip % 3], 53 * clip, length), FPS)
-        film = functools.partial(shutil.copyfile, video)
-        takes.append(Take("tidy the table", teleop_columns(length, episode, dropouts), {CAMERA: film}))
+        takes.append(Take("tidy the table", teleop_columns(length, episode, dropouts), films(shape, episode, length)))
     return record_teleop(root, takes)
 
 
@@ -81,24 +94,36 @@ def video_megabytes(root):
     return sum(path.stat().st_size for path in root.glob("videos/**/*.mp4")) / 1e6
 
 
-def compare(shape):
-    source, ours, theirs = recording(shape), WORK / "ours", WORK / "theirs"
-    job = [Path(sys.executable).with_name("papermill"), REPO / "nbs/clean.ipynb", WORK / "report.ipynb"]
+def median_cost(output, *command):
     costs = []
     for _ in range(3):
-        shutil.rmtree(ours, ignore_errors=True)
-        costs.append(measure(*job, "-p", "dataset_path", source, "-p", "output_path", ours))
-    cost = replace(sorted(costs, key=lambda one: one.wall)[1], megabytes=max(one.megabytes for one in costs))
+        shutil.rmtree(output, ignore_errors=True)
+        costs.append(measure(*command))
+    return replace(sorted(costs, key=lambda one: one.wall)[1], megabytes=max(one.megabytes for one in costs))
+
+
+def compare(shape):
+    source, ours, theirs = recording(shape), WORK / "ours", WORK / "theirs"
+    imported = median_cost(ours, sys.executable, "-c", "import sys, robonb; robonb.clean(*sys.argv[1:])", source, ours)
+    cost = median_cost(ours, *job("clean", dataset_path=source, output_path=ours))
     shutil.rmtree(theirs, ignore_errors=True)
     baseline = measure(sys.executable, Path(__file__).with_name("clean_baseline.py"), source, theirs)
     provenance, sides = read_lines(ours / "meta/provenance.jsonl"), []
     for root, spent in ((ours, cost), (theirs, baseline)):
-        video = f"{worst_psnr(source, root, provenance):.1f} dB in {video_megabytes(root):.0f} MB"
+        video = f"{worst_psnr(source, root, provenance):.1f} dB in {video_megabytes(root):.3g} MB"
         sides.append(f"{spent.wall:.1f} s, {spent.megabytes:.0f} MB, {video}")
-    row(f"Clean, {shape.__name__.replace('_', ' ')}", *sides, baseline.wall / cost.wall)
+    case = f"Clean, {shape.__name__.replace('_', ' ')}"
+    row(case, *sides, baseline.wall / cost.wall)
+    row(f"{case}, by import", f"{imported.wall:.1f} s", f"{baseline.wall:.1f} s", baseline.wall / imported.wall)
+
+
+def empty_job():
+    nbformat.write(new_notebook(cells=[new_code_cell("pass")]), path := WORK / "empty.ipynb")
+    cost = median_cost(WORK / "ours", job("clean")[0], path, WORK / "report.ipynb", "-k", "python3", "-l", "python")
+    row("papermill on an empty notebook", f"{cost.wall:.1f} s")
 
 
 if __name__ == "__main__":
-    compare(long_episodes)
-    compare(short_episodes)
-    compare(one_episode)
+    empty_job()
+    for shape in (long_episodes, short_episodes, one_episode, two_cameras_at_720p):
+        compare(shape)

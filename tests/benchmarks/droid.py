@@ -144,8 +144,6 @@ def main():
         ("robonb, window", "tuned", "with a window, beside tuned tf.data"),
     ]:
         row(f"DROID samples {case}", shown[own], shown[other], found[own]["rate"] / found[other]["rate"])
-    forget(data_dir)
-    row("DROID samples with a cold page cache", f"{measured('robonb', data_dir, 0, 20)['rate']:,.0f}/s")
     shutil.rmtree(WORK / "droid-full", ignore_errors=True)
     full_size(data_dir, WORK / "droid-full")
     one = measured("robonb", WORK / "droid-full")
@@ -155,6 +153,8 @@ def main():
         "DROID samples from an index of full size",
         f"{one['rate']:,.0f}/s, {memory:.0f} MB, first in {one['first']:.1f} s",
     )
+    forget(data_dir)
+    row("DROID samples with a cold page cache", f"{measured('robonb', data_dir, 0, 20)['rate']:,.0f}/s")
 
 
 if __name__ == "__main__":

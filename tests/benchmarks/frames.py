@@ -48,14 +48,22 @@ def ours(side, folder, count):
     if side in ("segments", "decoding"):
         dataset = rb.SegmentDataset(folder / "v2.1", CAMERA)
     else:
-        dataset = rb.FrameDataset(folder / "v3.0", return_uint8=side == "uint8")
+        dataset = rb.FrameDataset(folder / "v3.0", return_uint8=side != "float")
 
     def work(seed):
         if side == "segments":
             return sum(meta["valid_frame_count"] for meta, _ in dataset)
         if side == "decoding":
             return sum(1 for one in dataset.segments for _ in decode(one.episode.camera(CAMERA).index, one.ids))
-        return len([dataset[at]["index"] for at in random.Random(seed).sample(range(len(dataset)), count)])
+        chosen = (
+            range(seed * LENGTH, (seed + 1) * LENGTH)
+            if side == "in order"
+            else random.Random(seed).sample(range(len(dataset)), count)
+        )
+        if side == "random decoding":  # all episodes are in one file
+            index = dataset.dataset[0].camera(CAMERA).index
+            return sum(1 for at in chosen for _ in decode(index, [at]))
+        return len([dataset[at]["index"] for at in chosen])
 
     work(0)  # neither side pays for the first touch of its memory
     start = time.process_time()
@@ -70,10 +78,10 @@ def main():
             runs.append(
                 {
                     side: in_fresh_process("frames", side, folder, count)[0]
-                    for side in ("segments", "decoding", "float", "uint8")
+                    for side in ("segments", "decoding", "float", "uint8", "random decoding", "in order")
                 }
             )
-            for side in ("reference", "torchcodec", "lerobot float", "lerobot uint8"):
+            for side in ("reference", "torchcodec", "lerobot float", "lerobot uint8", "lerobot in order"):
                 root = folder / "v3.0" if side.startswith("lerobot") else folder
                 runs[-1][side] = float(run_oracle("v3.0", script, side, root, count).split()[-1])
         found = {side: np.median([run[side] for run in runs]) for side in runs[0]}
@@ -83,6 +91,8 @@ def main():
             ("segments", "decoding", "Segments of {}, beside decoding alone"),
             ("float", "lerobot float", "Random frames of {} as float"),
             ("uint8", "lerobot uint8", "Random frames of {} as uint8"),
+            ("uint8", "random decoding", "Random frames of {}, beside decoding alone"),
+            ("in order", "lerobot in order", "Frames of {} in order"),
         ]:
             row(case.format(codec), f"{found[own]:.0f}/CPU s", f"{found[other]:.0f}/CPU s", found[own] / found[other])
 

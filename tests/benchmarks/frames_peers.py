@@ -25,11 +25,18 @@ def torchcodec(path, ids):
 def main(side, root, count):
     torch.set_num_threads(1)
     if side.startswith("lerobot"):
-        dataset = LeRobotDataset("local/x", root=root, video_backend="torchcodec", return_uint8=side.endswith("uint8"))
+        dataset = LeRobotDataset(
+            "local/x", root=root, video_backend="torchcodec", return_uint8=not side.endswith("float")
+        )
     else:
         segments = json.loads(Path(root, "segments.json").read_text())
 
     def work(seed):
+        if side == "lerobot in order":
+            episode = dataset.meta.episodes[seed]
+            return len(
+                [dataset[at]["index"] for at in range(episode["dataset_from_index"], episode["dataset_to_index"])]
+            )
         if side.startswith("lerobot"):
             return len([dataset[at]["index"] for at in random.Random(seed).sample(range(len(dataset)), int(count))])
         chosen = segments if seed else segments[:2]

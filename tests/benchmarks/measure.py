@@ -11,33 +11,35 @@ from pathlib import Path
 
 import psutil
 
-TABLE = Path(__file__).parents[2] / "docs/performance.md"
+REPO = Path(__file__).parents[2]
+TABLE = REPO / "docs/performance.md"
 WORK = Path(os.environ.get("ROBONB_BENCH_DIR", Path(tempfile.gettempdir()) / "robonb-bench"))
 
 
 @dataclass(frozen=True)
 class Cost:
     wall: float
-    cpu: float
     megabytes: float  # the peak of the largest process
-
-    def __str__(self):
-        return f"{self.wall:.1f} s ({self.cpu:.1f} CPU s, {self.megabytes:.0f} MB)"
 
 
 def measure(*command):
-    before, start, peak = os.times(), time.perf_counter(), 0
+    start, peak = time.perf_counter(), 0
     with tempfile.TemporaryFile() as log:
         process = psutil.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         while process.poll() is None:
             with suppress(psutil.Error, subprocess.TimeoutExpired):
                 peak = max(peak, *(one.memory_info().rss for one in [process, *process.children()]))
                 process.wait(0.05)
-        wall, after = time.perf_counter() - start, os.times()
+        wall = time.perf_counter() - start
         log.seek(0)
         assert process.returncode == 0, log.read().decode()
-    cpu = after.children_user + after.children_system - before.children_user - before.children_system
-    return Cost(wall, cpu, peak / 1e6)
+    return Cost(wall, peak / 1e6)
+
+
+def job(name, **parameters):
+    """The command that runs a job notebook."""
+    given = [part for pair in parameters.items() for part in ("-p", *pair)]
+    return [Path(sys.executable).with_name("papermill"), REPO / f"nbs/{name}.ipynb", WORK / "report.ipynb", *given]
 
 
 def row(case, ours, baseline="", ratio=None):

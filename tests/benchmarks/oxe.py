@@ -15,7 +15,12 @@ from benchmarks.measure import WORK, in_fresh_process, peak_megabytes, row, time
 from PIL import Image
 
 FFMPEG = Path(__file__).parents[2] / ".oracles/v3.0/bin/ffmpeg"
-CAMERAS = {"droid": ["exterior_image_1_left", "exterior_image_2_left", "wrist_image_left"], "toto": ["image"]}
+CAMERAS = {
+    "droid": ["exterior_image_1_left", "exterior_image_2_left", "wrist_image_left"],
+    "toto": ["image"],
+    "bridge_dataset": ["image_0"],
+}
+CASES = {"droid": "DROID's JPEGs", "toto": "640x480 PNGs", "bridge_dataset": "25 short episodes of Bridge"}
 
 
 def shrunk(frames):
@@ -52,6 +57,7 @@ def reference(data_dir, name, output):
                         output / f"oxe_{name}/shard_0000/episode_{at:06d}/clip@{key}.mp4",
                     )
                     for at, steps in batch
+                    if steps[0].get("language_instruction") != b""
                     for key in CAMERAS[name]
                 ]
                 pool.starmap(reference_clip, clips)
@@ -69,7 +75,9 @@ def ours(data_dir, name, output):
     export.load_text_model = lambda name: model
     import robonb.formats.rlds.read  # noqa: F401
 
-    return timed_here(lambda: export.export_oxe(data_dir, f"oxe_{name}", output, cache_dir=output / "cache"))
+    return timed_here(
+        lambda: export.export_oxe(data_dir, f"oxe_{name}", output, cameras=CAMERAS[name], cache_dir=output / "cache")
+    )
 
 
 def exactly_decoded(camera):
@@ -85,7 +93,7 @@ def quality(data_dir, name, output):
 
     scores = []
     for episode in rb.open_dataset(data_dir / name, cache_dir=WORK / "cache")[::4]:
-        for key in CAMERAS[name]:
+        for key in CAMERAS[name] if episode.task else ():
             clip = decode_all(output / f"oxe_{name}/shard_0000/episode_{episode.episode_index:06d}/clip@{key}.mp4")[0]
             scores += list(map(cv2.PSNR, clip, shrunk(exactly_decoded(episode.camera(key)))))
     return np.mean(scores), sum(path.stat().st_size for path in output.rglob("*.mp4")) / 1e6
@@ -93,8 +101,10 @@ def quality(data_dir, name, output):
 
 def main():
     from benchmarks.rlds_inputs import droid_data, png_data
+    from helpers import REAL_DATA
 
-    for name, data_dir in {"droid": droid_data(24, shard_length=6), "toto": png_data()}.items():
+    data_dirs = droid_data(24, shard_length=6), png_data(), REAL_DATA / "rlds_bridge_octo"
+    for (name, case), data_dir in zip(CASES.items(), data_dirs, strict=True):
         runs = {"reference": [], "ours": []}
         for side in ["ours", "reference", "ours"] * 2 + ["ours"]:
             shutil.rmtree(WORK / side, ignore_errors=True)
@@ -106,8 +116,7 @@ def main():
             side: f"{wall:.1f} s ({cpu:.1f} CPU s), {peak:,.0f} MB, {psnr:.1f} dB in {size:.2f} MB"
             for side, (wall, cpu, peak, psnr, size) in found.items()
         }
-        case = "Robometer clips, " + {"droid": "DROID's JPEGs", "toto": "640x480 PNGs"}[name]
-        row(case, shown["ours"], shown["reference"], found["reference"][0] / found["ours"][0])
+        row(f"Robometer clips, {case}", shown["ours"], shown["reference"], found["reference"][0] / found["ours"][0])
 
 
 if __name__ == "__main__":

@@ -23,7 +23,9 @@ JOBS = {
     "oxe": lambda root, out: rb.export_oxe(
         root / "rlds", "oxe_scale", out, shortest_edge_size=64, text_model=MODELS / "text", cache_dir=CACHE
     ),
-    "droid": lambda root, out: rb.prepare_droid(root, output_dir=out, min_non_idle_len=1, filter_last_n_in_ranges=0, cache_dir=CACHE),
+    "droid": lambda root, out: rb.prepare_droid(
+        root, output_dir=out, min_non_idle_len=1, filter_last_n_in_ranges=0, cache_dir=CACHE
+    ),
     "latents": lambda root, out: rb.encode_latents(
         root / "lerobot", out, model=MODELS / "wan", height=32, width=32, target_fps=15
     ),
@@ -56,7 +58,10 @@ def repeat_shard(root, count):
     [shard] = root.glob("*.tfrecord-*")
     info = json.loads((root / "dataset_info.json").read_text())
     split = info["splits"][0]
-    split |= {"shardLengths": split["shardLengths"] * count, "filepathTemplate": "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"}
+    split |= {
+        "shardLengths": split["shardLengths"] * count,
+        "filepathTemplate": "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}",
+    }
     (root / "dataset_info.json").write_text(json.dumps(info))
     first = shard.rename(root / "first")
     for at in range(count):

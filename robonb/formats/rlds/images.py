@@ -98,16 +98,15 @@ def _decoder(encoding: str) -> Any:
 
 
 # JPEG uses all of 0 to 255 and video does not. FFmpeg's own conversion is slower, and tints the picture by a level.
-_LUMA = np.round(np.arange(256) * 219 / 255 + 16).astype(np.uint8)
-_CHROMA = np.round((np.arange(256) - 128) * 224 / 255 + 128).astype(np.uint8)
+_LUMA, _CHROMA = (219 / 255, 16), (224 / 255, 128 - 128 * 224 / 255)  # a scale and an offset
 
 
 def _in_video_levels(frame: av.VideoFrame) -> av.VideoFrame:
     if not frame.format.name.startswith("yuvj"):
         return frame
     result = av.VideoFrame(frame.width, frame.height, frame.format.name.replace("yuvj", "yuv"))
-    for source, target, table in zip(planes_of(frame), planes_of(result), (_LUMA, _CHROMA, _CHROMA), strict=True):
-        cv2.LUT(source, table, target)
+    for source, target, levels in zip(planes_of(frame), planes_of(result), (_LUMA, _CHROMA, _CHROMA), strict=True):
+        cv2.convertScaleAbs(source, target, *levels)
     result.color_range = 1
     return result
 

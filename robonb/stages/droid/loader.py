@@ -73,7 +73,8 @@ class DroidLoader:
         weights = np.array([source.weight for source in self.sources], np.float64)
         self.weights, self._is_lent = weights / weights.sum(), False
         self.position = self._resumed_at = 0  # in samples
-        threads = max(num_parallel_calls if num_parallel_calls > 0 else default_workers(), num_parallel_reads)
+        # One more than the cores, since at any moment one waits for a read or for the interpreter.
+        threads = max(num_parallel_calls if num_parallel_calls > 0 else default_workers() + 1, num_parallel_reads)
         self.steps = list[DroidSteps]()
         self._orders = list[StepOrder]()
         cache = cache_folder(cache_dir)

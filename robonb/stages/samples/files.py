@@ -73,11 +73,12 @@ def _conditioning(item: Mapping[str, Any], frames: int) -> dict[str, Any]:
 # %% ../../../nbs/lib/stages/samples/files.ipynb #52a180ce
 def write_samples(samples: Sequence[tuple[Mapping[str, Any], Mapping[str, Any]]], output_dir: Path) -> None:
     "Write one window in each of its modes, given as arguments and items."
-    before, pictures = np.empty(0), dict[str, bytes]()
+    video, frames, pictures = None, np.empty(0), dict[str, bytes]()
     for arguments, item in samples:
-        if not np.array_equal(frames := _frames(item), before):
-            before = frames
-            pictures = picture_files(frames, float(item.get("conditioning_fps", 0)) or 10)
+        if video is None or item.get("video") is not video:  # robonb's own windows share one tensor
+            video, before, frames = item.get("video"), frames, _frames(item)
+            if not np.array_equal(frames, before):
+                pictures = picture_files(frames, float(item.get("conditioning_fps", 0)) or 10)
         files = pictures | {CONDITIONING: _json(_conditioning(item, len(frames)))}
         for key in (key for key in ACTIONS if item.get(key) is not None):
             np.save(content := io.BytesIO(), torch.as_tensor(item[key]).float().numpy())
