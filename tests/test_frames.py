@@ -35,6 +35,13 @@ def test_runs_of_consecutive_items_show_their_own_frames(tmp_path, monkeypatch, 
     assert pickle.loads(pickle.dumps(frames))[index + 1 - len(frames)]["index"] == (index + 1) % len(frames)
 
 
+def test_a_float_picture_stays_intact_while_any_part_of_it_is_kept(tmp_path):
+    frames = rb.FrameDataset(root := numbered_dataset(tmp_path / "in", [30]))
+    greens = [frames[index][CAMERA][1] for index in range(30)]
+    stored = torch.from_numpy(rb.open_dataset(root)[0].frames("top")[..., 1])
+    torch.testing.assert_close(torch.stack(greens), stored / 255)
+
+
 def test_items_in_order_decode_a_gop_about_once(tmp_path, monkeypatch):
     frames, packets, read = rb.FrameDataset(numbered_dataset(tmp_path / "in", [100])), [], VideoIndex.read
     monkeypatch.setattr(VideoIndex, "read", lambda index, wanted: packets.extend(wanted) or read(index, wanted))

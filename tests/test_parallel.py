@@ -4,9 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import robonb as rb
 from robonb.core.errors import ParameterError
 from robonb.core.parallel import parallel_map
 from robonb.core.settings import default_workers
+from robonb.demo.numbered import numbered_dataset
 
 
 def test_work_in_flight_is_bounded():
@@ -51,3 +53,8 @@ def test_the_error_is_that_of_the_first_item_however_slow_it_is():
 
     with pytest.raises(ValueError, match="item 0"):
         parallel_map(fail, range(4), workers=2)
+
+
+def test_a_dataset_takes_local_as_its_cluster(tmp_path):
+    dataset = rb.open_dataset(numbered_dataset(tmp_path / "in"))
+    assert dataset.indexed(cluster="local") is dataset

@@ -125,3 +125,18 @@ def test_a_shard_with_more_episodes_than_listed_is_refused(root):
     shard.write_bytes(shard.read_bytes() * 2)
     with pytest.raises(rb.DamagedError, match="more than the 3 episodes"):
         len(rb.open_dataset(root)[0])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_protobuf_reads_the_examples_that_are_written_in_pieces(seed):
+    random = np.random.default_rng(seed)
+    sizes = [0, 1, 125, 126, 127, 128, 16_383, 16_384, 2**21]  # around each length of a varint
+    lists = {
+        f"steps/kamera_ä{key}": [random.bytes(size) for size in random.choice(sizes, random.integers(4))]
+        for key in range(random.integers(1, 4))
+    }
+    pieces = records.example_of({key: records.bytes_feature(items) for key, items in lists.items()})
+    record = b"".join(framed(*pieces))
+    records.verify_payload(reader_of(record[records.HEADER :]), records.payload_size(reader_of(record), len(record)))
+    found = tf_example_pb2.Example.FromString(b"".join(pieces)).features.feature
+    assert {key: list(found[key].bytes_list.value) for key in found} == lists

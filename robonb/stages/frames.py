@@ -23,6 +23,7 @@ from ..data.dataset import Dataset
 from ..data.episode import Episode, known_rate
 from ..formats.io import as_dataset
 from ..media.cameras import FrameSource, Size, VideoClip
+from ..media.memory import Recycler
 from ..media.ranges import Array
 
 KEPT_BYTES = 512 * 2**20  # of rows and video indexes, in each worker
@@ -105,6 +106,7 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
         self._starts = list(accumulate(map(len, self.dataset), initial=0))
         self._tasks = _task_numbers(self.dataset)
         self._loaded, self._kept = OrderedDict[int, _Loaded](), 0
+        self._memory = Recycler()
         self._playing: dict[tuple[int, str], _Playing | None] = {}  # by the item that would go on with it, and camera
 
     def __len__(self) -> int:
@@ -149,7 +151,8 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
             pictures = pictures.astype(np.float32)
         elif not self.return_uint8:  # torch would wake its threads for each picture, and NumPy takes twice as long
             rows = pictures.reshape(-1, pictures.shape[2] * 3)
-            pictures = cv2.addWeighted(rows, 1 / 255, rows, 0, 0, dtype=cv2.CV_32F).reshape(pictures.shape)
+            pictures = self._memory.empty(pictures.shape, np.float32)
+            cv2.addWeighted(rows, 1 / 255, rows, 0, 0, pictures.reshape(rows.shape), cv2.CV_32F)
         return torch.from_numpy(pictures).permute(0, 3, 1, 2)
 
     def _episode(self, position: int) -> _Loaded:

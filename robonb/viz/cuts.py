@@ -9,13 +9,14 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from ..core.markup import Html
 from ..core.parallel import parallel_map
 from ..data.columns import picture_shape
 from ..data.episode import known_rate
 from ..formats.io import open_dataset
 from ..media.ranges import Array, runs
 from ..stages.clean_report import CleanResult, Judged, Reason
-from .pictures import Html, Picture, render, viewable
+from .pictures import Picture, render, viewable
 
 _STYLES: dict[Reason | str, tuple[str, str]] = {
     Reason.KEPT: ("kept", "#c9d6e3"),

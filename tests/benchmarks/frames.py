@@ -11,6 +11,7 @@ import numpy as np
 from benchmarks.measure import in_fresh_process, row
 from benchmarks.rlds_inputs import footage, generated
 from oracles import run_oracle
+from torch.utils.data import DataLoader
 
 import robonb as rb
 from robonb.demo.recorder import Take, record, record_video
@@ -48,7 +49,7 @@ def ours(side, folder, count):
     if side in ("segments", "decoding"):
         dataset = rb.SegmentDataset(folder / "v2.1", CAMERA)
     else:
-        dataset = rb.FrameDataset(folder / "v3.0", return_uint8=side != "float")
+        dataset = rb.FrameDataset(folder / "v3.0", return_uint8=side not in ("float", "batches"))
 
     def work(seed):
         if side == "segments":
@@ -63,6 +64,8 @@ def ours(side, folder, count):
         if side == "random decoding":  # all episodes are in one file
             index = dataset.dataset[0].camera(CAMERA).index
             return sum(1 for at in chosen for _ in decode(index, [at]))
+        if side == "batches":
+            return sum(map(len, DataLoader(dataset, 32, sampler=chosen, collate_fn=list)))
         return len([dataset[at]["index"] for at in chosen])
 
     work(0)  # neither side pays for the first touch of its memory
@@ -78,10 +81,17 @@ def main():
             runs.append(
                 {
                     side: in_fresh_process("frames", side, folder, count)[0]
-                    for side in ("segments", "decoding", "float", "uint8", "random decoding", "in order")
+                    for side in ("segments", "decoding", "float", "batches", "uint8", "random decoding", "in order")
                 }
             )
-            for side in ("reference", "torchcodec", "lerobot float", "lerobot uint8", "lerobot in order"):
+            for side in (
+                "reference",
+                "torchcodec",
+                "lerobot float",
+                "lerobot batches",
+                "lerobot uint8",
+                "lerobot in order",
+            ):
                 root = folder / "v3.0" if side.startswith("lerobot") else folder
                 runs[-1][side] = float(run_oracle("v3.0", script, side, root, count).split()[-1])
         found = {side: np.median([run[side] for run in runs]) for side in runs[0]}
@@ -90,6 +100,7 @@ def main():
             ("segments", "torchcodec", "Segments of {}, beside torchcodec"),
             ("segments", "decoding", "Segments of {}, beside decoding alone"),
             ("float", "lerobot float", "Random frames of {} as float"),
+            ("batches", "lerobot batches", "Random frames of {} as float, in batches of 32"),
             ("uint8", "lerobot uint8", "Random frames of {} as uint8"),
             ("uint8", "random decoding", "Random frames of {}, beside decoding alone"),
             ("in order", "lerobot in order", "Frames of {} in order"),

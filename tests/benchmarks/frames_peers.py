@@ -26,7 +26,7 @@ def main(side, root, count):
     torch.set_num_threads(1)
     if side.startswith("lerobot"):
         dataset = LeRobotDataset(
-            "local/x", root=root, video_backend="torchcodec", return_uint8=not side.endswith("float")
+            "local/x", root=root, video_backend="torchcodec", return_uint8=not side.endswith(("float", "batches"))
         )
     else:
         segments = json.loads(Path(root, "segments.json").read_text())
@@ -38,7 +38,10 @@ def main(side, root, count):
                 [dataset[at]["index"] for at in range(episode["dataset_from_index"], episode["dataset_to_index"])]
             )
         if side.startswith("lerobot"):
-            return len([dataset[at]["index"] for at in random.Random(seed).sample(range(len(dataset)), int(count))])
+            drawn = random.Random(seed).sample(range(len(dataset)), int(count))
+            if side == "lerobot batches":
+                return sum(map(len, torch.utils.data.DataLoader(dataset, 32, sampler=drawn, collate_fn=list)))
+            return len([dataset[at]["index"] for at in drawn])
         chosen = segments if seed else segments[:2]
         return sum(len({"reference": reference, "torchcodec": torchcodec}[side](*segment)) for segment in chosen)
 

@@ -3,7 +3,8 @@
 import pickle
 import shutil
 import sys
-from fractions import Fraction
+import threading
+import time
 from pathlib import Path
 
 import cv2
@@ -14,13 +15,10 @@ from benchmarks.rlds_inputs import droid_data
 from oracles import run_oracle
 
 import robonb as rb
-from robonb.core.parallel import parallel_map
 from robonb.data.columns import BOOKKEEPING
 from robonb.data.combine import joined, usual_keys
-from robonb.formats.lerobot import write  # noqa: F401  (imports are not timed)
+from robonb.formats.lerobot import write, write_videos  # noqa: F401  (imports are not timed)
 from robonb.formats.rlds.as_lerobot import as_lerobot
-from robonb.media.encode import converted, encode, image_options
-from robonb.media.index import VideoFormat
 
 SETTINGS = {"h264": ("h264", "ultrafast", 23), "av1": ("libsvtav1", "12", 30)}
 DROID_STEPS = 27_630_375
@@ -54,21 +52,21 @@ def quality(shaped, root):
     return f"{np.mean(scores):.2f} dB in {sum(path.stat().st_size for path in root.rglob('*.mp4')) / 1e6:.1f} MB"
 
 
-def encoder_alone(shaped, codec):
-    """CPU seconds to encode the same frames when they are already decoded."""
-    target, options = VideoFormat(codec, 320, 180), image_options(codec, {})
+def clock_all_but_the_encoder():
+    """A list that gets the CPU seconds of each Python thread, less those in which it was encoding."""
+    seconds, run, encode = [], threading.Thread.run, write_videos.encode
 
-    def run(job):
-        encode(job[1], WORK / f"alone{job[0]}.mp4", target, Fraction(15), options)
+    def clocked(sign, function, *arguments):
+        start = time.thread_time()
+        result = function(*arguments)
+        seconds.append(sign * (time.thread_time() - start))
+        return result
 
-    seconds = 0
-    for start in range(0, len(shaped), 2):
-        clips = [
-            list(converted(one.camera(name).native(), target))
-            for one in shaped[start : start + 2]
-            for name in one.cameras
-        ]
-        seconds += timed_here(lambda clips=clips: parallel_map(run, list(enumerate(clips))))[1]
+    def clocked_encode(frames, *rest):  # the encoder pulls its frames, whose decoding is not its time
+        clocked(-1, encode, iter(lambda: clocked(1, next, frames, None), None), *rest)
+
+    threading.Thread.run = lambda thread: clocked(1, run, thread)
+    write_videos.encode = clocked_encode
     return seconds
 
 
@@ -86,13 +84,13 @@ def main():
                 "v3.0", Path(__file__).with_name("port_lerobot.py"), WORK / "droid.pickle", WORK / "theirs", *settings
             )
             runs.append([*in_fresh_process("port", root, codec), *map(float, theirs.split()[-2:])])
-        wall, cpu, memory, their_wall, their_cpu = np.median(runs, axis=0)
+        wall, cpu, memory, share, their_wall, their_cpu = np.median(runs, axis=0)
         each = 1000 / shaped.total_frames
         ours = f"{wall:.1f} s ({cpu * each:.1f} CPU ms a step), {memory:.0f} MB, {quality(shaped, WORK / 'ours')}"
         theirs = f"{their_wall:.1f} s ({their_cpu * each:.1f} CPU ms), {quality(shaped, WORK / 'theirs')}"
         row(f"RLDS to LeRobot, {codec}", ours, theirs, their_wall / wall)
         row(f"All of DROID to LeRobot, {codec}: a projection", f"{cpu * each * DROID_STEPS / 3.6e6:.0f} CPU hours")
-    row("RLDS to LeRobot, av1: the encoder's share of CPU time", f"{encoder_alone(shaped, 'av1') / cpu:.0%}")
+    row("RLDS to LeRobot, av1: the encoder's share of CPU time", f"{share:.0%}")
 
 
 if __name__ == "__main__":
@@ -101,6 +99,8 @@ if __name__ == "__main__":
         options = dict(
             zip(("preset", "crf"), SETTINGS[codec][1:], strict=True), codec=codec, cache_dir=WORK / "fresh-cache"
         )
-        print(*timed_here(lambda: rb.convert(source, WORK / "ours", "v3.0", **options)), peak_megabytes())
+        others, start = clock_all_but_the_encoder(), time.thread_time()
+        wall, cpu = timed_here(lambda: rb.convert(source, WORK / "ours", "v3.0", **options))
+        print(wall, cpu, peak_megabytes(), 1 - (sum(others) + time.thread_time() - start) / cpu)
     else:
         main()

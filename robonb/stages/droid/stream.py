@@ -12,8 +12,9 @@ import numpy as np
 from ...core.errors import ParameterError
 from ...core.parallel import parallel_stream
 from ...media.cameras import Size
+from ...media.memory import Recycler
 from ...media.ranges import Array
-from .batches import WRIST, Batch, Held, OpenShards, Recycler, Sample, decode_into, signals
+from .batches import WRIST, Batch, Held, OpenShards, Sample, decode_into, signals
 from .order import StepOrder
 from .steps import DroidSteps
 
@@ -88,10 +89,10 @@ class BatchMaker:
         yield from filter(None, parallel_stream(_Task.run, self._tasks(samples), self.threads, ahead))
 
     def _tasks(self, batches: Iterable[list[Sample]]) -> Iterator[_Task]:
-        memory = [(Recycler(), shape) for shape in image_shapes(self.datasets, self.image_size)]
+        memory, shapes = Recycler(), image_shapes(self.datasets, self.image_size)
         for samples in batches:
             batch = signals(samples, self.chunk_size, self.action)
-            exterior, wrist = (recycler.empty((len(samples), *shape)) for recycler, shape in memory)
+            exterior, wrist = (memory.empty((len(samples), *shape)) for shape in shapes)
             batch["observation"] = {"image": exterior, "wrist_image": wrist, **batch["observation"]}
             for start in range(0, len(samples), _SAMPLES_PER_TASK):
                 part = slice(start, start + _SAMPLES_PER_TASK)
