@@ -96,12 +96,25 @@ def test_workers_serve_every_format(tmp_path, start):
     assert found == expected and len(found) == 48 + 9 + 9
 
 
+def open_files_in(folder):
+    return [file.path for file in psutil.Process().open_files() if file.path.startswith(str(folder))]
+
+
+def test_a_mixture_of_datasets_keeps_one_video_open(tmp_path):
+    dataset = rb.open_dataset(numbered_dataset(tmp_path / "in", [40]))
+    mixture = [rb.FrameDataset(dataset) for _ in range(5)]
+    assert [frames[at]["action"][0] for frames in mixture for at in range(3)] == [0, 1, 2] * 5
+    assert len(open_files_in(tmp_path / "in/videos")) == 1
+    mixture.clear()
+    assert not open_files_in(tmp_path / "in/videos")
+
+
 def test_files_and_memory_are_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr("robonb.stages.frames.KEPT_BYTES", 2000)
     frames = rb.FrameDataset(numbered_dataset(tmp_path / "in", [3] * 40), size=(32, 48))
-    before = psutil.Process().num_fds()
     assert all(item[CAMERA].shape == (3, 32, 48) and 0.5 < item[CAMERA].max() <= 1 for item in frames)
-    assert psutil.Process().num_fds() <= before and len(frames._loaded) < 10
+    assert not open_files_in(tmp_path / "in/videos") and len(open_files_in(tmp_path)) <= 1  # the last table
+    assert len(frames._loaded) < 10
     assert pickle.loads(pickle.dumps(frames))[7]["action"][0] == 2001
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..core.cluster import connected
+from ..core.cluster import on_cluster
 from ..core.errors import DamagedError, Note, ParameterError
 from ..core.remote import fetch
 from ..core.storage import is_mirrored
@@ -80,13 +80,15 @@ class Dataset:
         "Whether lengths and tasks take more than the metadata to know, as in RLDS."
         return any(origin.is_lazy for origin in self.origins)
 
+    @on_cluster
     def indexed(
         self, num_workers: int | None = None, executor: Executor | None = None, cluster: str | None = None
     ) -> "Dataset":
-        "The same dataset, once every shard of it is indexed. Whatever visits all episodes calls this."
-        if cluster not in (None, "local"):
-            with connected(cluster) as on_cluster:
-                return self.indexed(num_workers, on_cluster)
+        "The same dataset, once every shard of it is indexed, on the cluster of settings.ini if there is one."
+        return self.with_index(num_workers, executor)
+
+    def with_index(self, num_workers: int | None = None, executor: Executor | None = None) -> "Dataset":
+        "Whatever visits all episodes calls this. It ignores settings.ini's cluster, so that looking needs none."
         for origin in (origin for origin in self.origins if origin.is_lazy):
             origin.prepare((one.recording for one in self if one.recording.origin is origin), num_workers, executor)
         return self
@@ -102,7 +104,7 @@ class Dataset:
         if not self.is_lazy:
             return self
         members = []
-        for episode in self[: glimpse(episode.recording for episode in self)].indexed():
+        for episode in self[: glimpse(episode.recording for episode in self)].with_index():
             try:
                 members += [episode] if episode.tasks or len(episode) else []
             except DamagedError as error:
@@ -111,7 +113,7 @@ class Dataset:
 
     @property
     def total_frames(self) -> int:
-        return sum(map(len, self.indexed()))
+        return sum(map(len, self.with_index()))
 
     @property
     def cameras(self) -> list[str]:
@@ -122,7 +124,7 @@ class Dataset:
         "A row per episode, indexed by position. Filter it and hand it to `select`."
         from robonb.data.episodes_table import episodes_table  # pandas is slow to import
 
-        return episodes_table(self.indexed().members, self.fps)
+        return episodes_table(self.with_index().members, self.fps)
 
     def select(self, episodes: "ArrayLike | slice | pd.DataFrame") -> "Dataset":
         "The episodes at some positions, under a boolean mask, or in a filtered `episodes` table."
@@ -137,7 +139,7 @@ class Dataset:
 
     def drop_frames(self, detector: Detector) -> "Dataset":
         "Without the frames for which `detector(episode)` is true. An episode with none left goes too."
-        return replace(self, members=without_frames(self.indexed().members, detector))
+        return replace(self, members=without_frames(self.with_index().members, detector))
 
     def select_cameras(self, cameras: str | Sequence[str]) -> "Dataset":
         "With only these cameras."
@@ -159,7 +161,7 @@ class Dataset:
         "With one task for all episodes, new tasks by old text or by position, or the task that a function gives."
         if not isinstance(tasks, Mapping):
             tasks = {at: tasks(episode) if callable(tasks) else tasks for at, episode in enumerate(self)}
-        return replace(self, members=relabelled(self.indexed().members, tasks))
+        return replace(self, members=relabelled(self.with_index().members, tasks))
 
     def resample(
         self, stride: int, actions: ActionRules | None = None, action_keys: str | Sequence[str] | None = None
@@ -171,12 +173,12 @@ class Dataset:
             return self
         rules = combining_rules(self.features, self.modality, actions, action_keys)
         fps = self.fps and self.fps / int(stride)
-        members = [episode.thin(int(stride), rules) for episode in self.indexed()]
+        members = [episode.thin(int(stride), rules) for episode in self.with_index()]
         return replace(self, members=members, fps=int(fps) if fps and fps.is_integer() else fps)
 
     def split_at_gaps(self) -> "Dataset":
         "With the pieces around each cut as episodes of their own, so that no action chunk spans a jump."
-        return replace(self, members=[piece for episode in self.indexed() for piece in episode.pieces()])
+        return replace(self, members=[piece for episode in self.with_index() for piece in episode.pieces()])
 
     def split(self, val_fraction: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
         "Training and validation views, by a seeded draw of recorded episodes: pieces of one stay on the same side."

@@ -55,7 +55,7 @@ class Writer:
             path = episode.recording.files()[0]  # nothing is lost with it, so it needs no skip_broken
             return Skipped(episode, DamagedError("empty-episode", path, "it has no frames", episode.episode_index))
 
-        members = dataset.fetched().indexed(self.workers, self.executor).members
+        members = dataset.fetched().with_index(self.workers, self.executor).members
         results = parallel_map(attempt, members, workers=self.workers, label="Checking")
         found = [one for one in results if not isinstance(one, Skipped)]
         skipped = [one for one in results if isinstance(one, Skipped)]

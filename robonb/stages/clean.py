@@ -131,7 +131,7 @@ def clean(
     choose_destination(roots, output_path, in_place, overwrite)  # refuse now, not after reading everything
 
     rule = _StaleRule(pose_column, keep_planner_frames) if remove_stale_smpl else None
-    work, remarks = _with_rules([dataset.fetched().indexed(num_workers, executor) for dataset in inputs], rule)
+    work, remarks = _with_rules([dataset.fetched().with_index(num_workers, executor) for dataset in inputs], rule)
     idle = trim_idle and partial(
         idle_frames, where=trim_idle, threshold=idle_threshold, margin=idle_margin, action_keys=action_keys
     )

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import cv2
 import numpy as np
@@ -83,6 +84,10 @@ class _Playing:
             self._recent.update([next(self._pictures)])
         return np.stack([self._recent[at] for at in frames])
 
+
+# By the item that would go on with it, and camera. Only the dataset read last has any: a mixture may have hundreds.
+_playing = WeakKeyDictionary[object, dict[tuple[int, str], _Playing | None]]()
+
 # %% ../../nbs/lib/stages/frames.ipynb #937cb98e
 class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
     "An item per frame. Pictures are `[3, H, W]`: float32 from 0 to 1, or with `return_uint8` as stored."
@@ -97,7 +102,7 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
         size: ImageSize = None,
         cache_dir: PathParameter | None = None,
     ) -> None:
-        self.dataset = as_dataset(dataset).fetched().indexed()
+        self.dataset = as_dataset(dataset).fetched().with_index()
         self.return_uint8 = return_uint8
         self.size = size
         refuse_unknown(delta_timestamps or {}, self.dataset.features, "feature")
@@ -107,7 +112,6 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
         self._tasks = _task_numbers(self.dataset)
         self._loaded, self._kept = OrderedDict[int, _Loaded](), 0
         self._memory = Recycler()
-        self._playing: dict[tuple[int, str], _Playing | None] = {}  # by the item that would go on with it, and camera
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -125,20 +129,23 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
         for name, values in loaded.columns.items():
             value = values[rows.get(name, frame)]
             item[name] = value if values.dtype == object else torch.from_numpy(np.array(value))
-        playing, self._playing = self._playing, {}
+        playing, going_on = _playing.pop(self, {}), {}
+        _playing.clear()
         for name, source in loaded.cameras.items():
             frames = rows[name].tolist() if name in rows else [frame]
             with located(self.dataset[position].episode_index, name):
-                follows = frame > 0 and (index, name) in playing
+                follows = (index, name) in playing
                 video = self._played(source, frames, playing.pop((index, name), None)) if follows else None
                 item[name] = self._tensor(
                     video.read(frames) if video else source.take(np.array(frames)).read(self.size)
                 ).squeeze(0)
-            self._playing[index + 1, name] = video
+            going_on[index + 1, name] = video
+        if index + 1 < self._starts[position + 1]:
+            _playing[self] = going_on
         return item
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_loaded": OrderedDict(), "_kept": 0, "_playing": {}}
+        return vars(self) | {"_loaded": OrderedDict(), "_kept": 0}
 
     def _played(self, source: FrameSource, frames: Sequence[int], video: _Playing | None) -> _Playing | None:
         "The video from which to read an item that follows the one before it, if that saves anything."

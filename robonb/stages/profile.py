@@ -94,7 +94,7 @@ def profile(
         idle_columns = [*states, *actions]
     look = partial(_profile_episode, idle_columns=idle_columns, threshold=idle_threshold)
     rows = map_in_parts(
-        look, dataset.fetched().indexed(num_workers, executor).members, num_workers, executor, "Profiling"
+        look, dataset.fetched().with_index(num_workers, executor).members, num_workers, executor, "Profiling"
     )
     first_with: dict[bytes, int] = {}
     for position, row in enumerate(rows):

@@ -169,7 +169,7 @@ def encode_latents(
         dataset = dataset_path
     else:
         dataset = open_dataset(dataset_path, split, fps=fps, force_download=force_download)
-    dataset = replace(dataset, members=[episode for episode in dataset.indexed(num_workers, executor) if len(episode)])
+    dataset = replace(dataset, members=[one for one in dataset.with_index(num_workers, executor) if len(one)])
     if isinstance(segments, str):
         segments = input_path(segments, force_download=force_download)
     sizes = _camera_sizes(dataset, cameras, (height, width))

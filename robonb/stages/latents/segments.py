@@ -88,9 +88,9 @@ def _faults(episode: Episode, segments: Sequence[Segment]) -> Iterator[str]:
 def find_segments(dataset: Dataset, given: Segments = None) -> list[list[Segment]]:
     "The checked segments of each episode. Given ones name episodes by stored number, and frames as the view has them."
     if given is not None:
-        found = _typed_segments(dataset.indexed(), given)
+        found = _typed_segments(dataset.with_index(), given)
     else:
-        stored = [(episode, stored_segments(episode)) for episode in dataset.indexed()]
+        stored = [(episode, stored_segments(episode)) for episode in dataset.with_index()]
         found = [[Segment(0, len(one), one.task)] * bool(len(one)) if own is None else own for one, own in stored]
     if faults := [fault for pair in zip(dataset, found, strict=True) for fault in _faults(*pair)]:
         more = f"; and {len(faults) - 3} more" * (len(faults) > 3)

@@ -68,7 +68,7 @@ class Exporter:
         with progress_bar("Clips", min(limit or most, most), "clips") as advance:
             while (wanted := (limit or most) - len(self.rows)) and (waiting or start < len(dataset)):
                 count = min(_EPISODES_PER_ROUND, max(0, math.ceil((wanted - len(waiting)) / len(self.cameras))))
-                for episode in dataset[start : start + count].fetched().indexed(self.workers, self.executor):
+                for episode in dataset[start : start + count].fetched().with_index(self.workers, self.executor):
                     waiting += self._clips(episode)
                 start += count
                 self._write([waiting.popleft() for _ in range(min(wanted, len(waiting)))], advance)

@@ -42,7 +42,7 @@ class Normaliser:
 
     @classmethod
     def measured(cls, training: Dataset, keys: Sequence[str], source: str) -> "Normaliser":
-        episodes = (episode for episode in training.indexed() if len(episode))
+        episodes = (episode for episode in training.with_index() if len(episode))
         batches = parallel_stream(lambda one: {"": actions_of(one, keys).T}, episodes, default_workers(), ahead=16)
         stats = describe_batches(batches, Path(tempfile.gettempdir()))[""]
         return cls(stats["q01"].tolist(), stats["q99"].tolist(), source)

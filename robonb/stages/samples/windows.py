@@ -112,7 +112,7 @@ class ActionWindows(torch.utils.data.Dataset[Item]):
         whole = _opened(root, fps, cache_dir)
         if not len(dataset := chosen_episodes(whole, split, val_fraction, seed)):
             raise ParameterError(f"{whole.name} declares no {split} split. Give a val_fraction, or use the split full.")
-        self.dataset = dataset.indexed()
+        self.dataset = dataset.with_index()
         self.chunk_length = chunk_length
         self.max_action_dim = max_action_dim
         self.name = name or whole.name
