@@ -109,6 +109,12 @@ def test_a_mixture_of_datasets_keeps_one_video_open(tmp_path):
     assert not open_files_in(tmp_path / "in/videos")
 
 
+def test_a_mixture_of_datasets_shares_its_spare_memory(tmp_path):
+    dataset = rb.open_dataset(numbered_dataset(tmp_path / "in", [3]))
+    mixture = [rb.FrameDataset(dataset) for _ in range(5)]
+    assert len({frames[0][CAMERA].data_ptr() for frames in mixture}) == 1
+
+
 def test_files_and_memory_are_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr("robonb.stages.frames.KEPT_BYTES", 2000)
     frames = rb.FrameDataset(numbered_dataset(tmp_path / "in", [3] * 40), size=(32, 48))

@@ -27,9 +27,10 @@ from ..media.cameras import FrameSource, Size, VideoClip
 from ..media.memory import Recycler
 from ..media.ranges import Array
 
-KEPT_BYTES = 512 * 2**20  # of rows and video indexes, in each worker
+KEPT_BYTES = 512 * 2**20  # of rows and video indexes, for each dataset in each worker
 _INDEX_BYTES = 64  # for each frame of a camera
 _PLAYED_FRAMES, _LONGEST_HISTORY = 1024, 64
+_memory = Recycler()  # one for all datasets of a mixture
 
 # %% ../../nbs/lib/stages/frames.ipynb #19c37351
 def frame_offsets(delta_timestamps: Mapping[str, Sequence[float]], fps: float | None) -> dict[str, Array]:
@@ -111,7 +112,6 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
         self._starts = list(accumulate(map(len, self.dataset), initial=0))
         self._tasks = _task_numbers(self.dataset)
         self._loaded, self._kept = OrderedDict[int, _Loaded](), 0
-        self._memory = Recycler()
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -158,7 +158,7 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
             pictures = pictures.astype(np.float32)
         elif not self.return_uint8:  # torch would wake its threads for each picture, and NumPy takes twice as long
             rows = pictures.reshape(-1, pictures.shape[2] * 3)
-            pictures = self._memory.empty(pictures.shape, np.float32)
+            pictures = _memory.empty(pictures.shape, np.float32)
             cv2.addWeighted(rows, 1 / 255, rows, 0, 0, pictures.reshape(rows.shape), cv2.CV_32F)
         return torch.from_numpy(pictures).permute(0, 3, 1, 2)
 
