@@ -20,7 +20,8 @@ from ...media.index import VideoFormat, index_video
 from ...media.ranges import Array
 from ...media.resize import area_resized
 
-# As faithful as x264's defaults, which the reference uses and far quicker, for somewhat larger files.
+# As faithful as x264's defaults, which the reference uses, and far quicker, for somewhat larger files.
+# A fixed quantiser: CRF with a short lookahead shrinks jumpy footage, but costs still scenes up to 1 dB.
 _TUNING = "psy=0:weightp=0:scenecut=0:b-adapt=0:bframes=3:ipratio=2:pbratio=1.6"
 _X264 = {"preset": "superfast", "qp": "22", "profile": "high", "x264-params": _TUNING}
 _BLACK = 20  # the brightest luma of a black frame, whose nominal level is 16
