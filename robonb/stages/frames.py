@@ -12,7 +12,6 @@ from itertools import accumulate
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import cv2
 import numpy as np
 import torch
 
@@ -156,10 +155,8 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
     def _tensor(self, pictures: Array) -> torch.Tensor:
         if pictures.shape[3] == 1:  # depth, in its stored unit
             pictures = pictures.astype(np.float32)
-        elif not self.return_uint8:  # torch would wake its threads for each picture, and NumPy takes twice as long
-            rows = pictures.reshape(-1, pictures.shape[2] * 3)
-            pictures = _memory.empty(pictures.shape, np.float32)
-            cv2.addWeighted(rows, 1 / 255, rows, 0, 0, pictures.reshape(rows.shape), cv2.CV_32F)
+        elif not self.return_uint8:  # torch and OpenCV would wake their threads for each picture, which then spin
+            pictures = np.multiply(pictures, np.float32(1 / 255), out=_memory.empty(pictures.shape, np.float32))
         return torch.from_numpy(pictures).permute(0, 3, 1, 2)
 
     def _episode(self, position: int) -> _Loaded:
