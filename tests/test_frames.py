@@ -118,9 +118,11 @@ def test_a_mixture_of_datasets_shares_its_spare_memory(tmp_path):
 def test_files_and_memory_are_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr("robonb.stages.frames.KEPT_BYTES", 2000)
     frames = rb.FrameDataset(numbered_dataset(tmp_path / "in", [3] * 40), size=(32, 48))
+    frames[0]  # from now on the thread keeps its last table open
+    before = psutil.Process().num_fds()
     assert all(item[CAMERA].shape == (3, 32, 48) and 0.5 < item[CAMERA].max() <= 1 for item in frames)
     assert not open_files_in(tmp_path / "in/videos") and len(open_files_in(tmp_path)) <= 1  # the last table
-    assert len(frames._loaded) < 10
+    assert psutil.Process().num_fds() <= before and len(frames._loaded) < 10
     assert pickle.loads(pickle.dumps(frames))[7]["action"][0] == 2001
 
 

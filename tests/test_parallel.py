@@ -55,6 +55,11 @@ def test_the_error_is_that_of_the_first_item_however_slow_it_is():
         parallel_map(fail, range(4), workers=2)
 
 
+def test_a_dataset_takes_local_as_its_cluster(tmp_path):
+    dataset = rb.open_dataset(numbered_dataset(tmp_path / "in"))
+    assert dataset.indexed(cluster="local") is dataset
+
+
 @pytest.mark.extras
 def test_the_settings_cluster_builds_an_index_but_is_not_needed_to_look(tmp_path, monkeypatch):
     dataset = rb.open_dataset(numbered_dataset(tmp_path / "in", [3, 4]))
