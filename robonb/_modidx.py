@@ -1930,6 +1930,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'robonb/stages/frames.py'),
                                       'robonb.stages.frames.FrameDataset._load': ( 'lib/stages/frames.html#framedataset._load',
                                                                                    'robonb/stages/frames.py'),
+                                      'robonb.stages.frames.FrameDataset._pictures': ( 'lib/stages/frames.html#framedataset._pictures',
+                                                                                       'robonb/stages/frames.py'),
                                       'robonb.stages.frames.FrameDataset._played': ( 'lib/stages/frames.html#framedataset._played',
                                                                                      'robonb/stages/frames.py'),
                                       'robonb.stages.frames.FrameDataset._tensor': ( 'lib/stages/frames.html#framedataset._tensor',

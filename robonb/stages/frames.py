@@ -85,8 +85,8 @@ class _Playing:
         return np.stack([self._recent[at] for at in frames])
 
 
-# By the item that would go on with it, and camera. Only the dataset read last has any: a mixture may have hundreds.
-_playing = WeakKeyDictionary[object, dict[tuple[int, str], _Playing | None]]()
+# For one dataset: the item that is due next, and each camera's video.
+_playing = WeakKeyDictionary[object, tuple[int, dict[str, _Playing | None]]]()
 
 # %% ../../nbs/lib/stages/frames.ipynb #937cb98e
 class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
@@ -128,23 +128,26 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
         for name, values in loaded.columns.items():
             value = values[rows.get(name, frame)]
             item[name] = value if values.dtype == object else torch.from_numpy(np.array(value))
-        playing, going_on = _playing.pop(self, {}), {}
-        _playing.clear()
-        for name, source in loaded.cameras.items():
-            frames = rows[name].tolist() if name in rows else [frame]
-            with located(self.dataset[position].episode_index, name):
-                follows = (index, name) in playing
-                video = self._played(source, frames, playing.pop((index, name), None)) if follows else None
-                item[name] = self._tensor(
-                    video.read(frames) if video else source.take(np.array(frames)).read(self.size)
-                ).squeeze(0)
-            going_on[index + 1, name] = video
-        if index + 1 < self._starts[position + 1]:
-            _playing[self] = going_on
-        return item
+        return item | self._pictures(index, position, loaded.cameras, rows)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_loaded": OrderedDict(), "_kept": 0}
+
+    def _pictures(
+        self, index: int, position: int, cameras: Mapping[str, FrameSource], rows: Mapping[str, Array]
+    ) -> dict[str, torch.Tensor]:
+        due, playing = _playing.pop(self, (None, {}))
+        _playing.clear()
+        pictures, going_on = {}, {}
+        for name, source in cameras.items():
+            frames = rows[name].tolist() if name in rows else [index - self._starts[position]]
+            with located(self.dataset[position].episode_index, name):
+                video = going_on[name] = self._played(source, frames, playing[name]) if index == due else None
+                decoded = video.read(frames) if video else source.take(np.array(frames)).read(self.size)
+                pictures[name] = self._tensor(decoded).squeeze(0)
+        if index + 1 < self._starts[position + 1]:
+            _playing[self] = index + 1, going_on
+        return pictures
 
     def _played(self, source: FrameSource, frames: Sequence[int], video: _Playing | None) -> _Playing | None:
         "The video from which to read an item that follows the one before it, if that saves anything."
