@@ -24,7 +24,7 @@ def batch_sheet(batch: Mapping[str, Any], most: int = 9) -> Picture:
     prompts = [prompt.decode(errors="replace") or "(no instruction)" for prompt in batch["prompt"][:most]]
     return captioned(pairs, [f"step {step}: {prompt}" for step, prompt in zip(steps, prompts, strict=True)], columns=3)
 
-
+# %% ../../nbs/lib/viz/droid.ipynb #e8f86d57
 def stats_table(stats: Mapping[str, Mapping[str, list[float]]]) -> Html:
     "Normalisation statistics, a row for each joint and the gripper."
     columns = {f"{key} {name}": values for key, found in stats.items() for name, values in found.items()}

@@ -23,7 +23,7 @@ def task_counts(rows: Any, most: int = 20) -> Html:
     counts = pd.crosstab(frame["task"], frame["quality_label"])
     return table(counts.loc[counts.sum(axis=1).sort_values(ascending=False, kind="stable").index].reset_index(), most)
 
-
+# %% ../../nbs/lib/viz/oxe.ipynb #372ec57f
 def clip_sheet(rows: Any, output_dir: Path, most: int = 12) -> Picture:
     "The middle frame of some clips, and then up to four of them with red and blue swapped."
     pictures, captions = [], []
