@@ -52,7 +52,7 @@ def _still_for(signals: Array, limit: Array) -> int:
     "How many rows from the first stay within `limit` of each other."
     count = 64
     while True:  # doubling, so that the cost follows the length of the stretch
-        still: Array = ~_strays(signals[:count], limit).any(axis=1)
+        still = np.asarray(~_strays(signals[:count], limit).any(axis=1))
         if not still[-1] or count >= len(signals):
             return int(still.sum())
         count *= 2
