@@ -97,8 +97,8 @@ def test_a_changed_byte_deep_in_a_copied_stretch_is_caught(tmp_path, monkeypatch
     write_numbered_video(tmp_path / "in.mp4", range(60), **CODECS[codec])
     join, attempts = splice_module.join, []
 
-    def join_with_a_flipped_bit(stretches, path, *rest):
-        join(stretches, path, *rest)
+    def join_with_a_flipped_bit(stretches, path, *rest, **options):
+        join(stretches, path, *rest, **options)
         attempts.append(path)
         if len(attempts) == 1:
             index, data = index_video(path), bytearray(path.read_bytes())
@@ -113,8 +113,8 @@ def test_a_changed_byte_deep_in_a_copied_stretch_is_caught(tmp_path, monkeypatch
 def test_a_clip_without_headers_on_its_keyframes_is_never_accepted(tmp_path, monkeypatch):
     source = clip(tmp_path)
 
-    def join_bare(stretches, *rest):
-        join([(replace(index, missing_headers={}), packets) for index, packets in stretches], *rest)
+    def join_bare(stretches, *rest, **options):
+        join([(replace(index, missing_headers={}), packets) for index, packets in stretches], *rest, **options)
 
     monkeypatch.setattr(splice_module, "join", join_bare)
     with pytest.raises(OutputError, match="cannot stand alone"):

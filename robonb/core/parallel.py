@@ -6,7 +6,7 @@ __all__ = ['Item', 'Result', 'parallel_map', 'in_parts', 'map_in_parts', 'parall
 # %% ../../nbs/lib/core/parallel.ipynb #06954bc0
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import nullcontext
 from functools import partial
 from itertools import islice
@@ -14,11 +14,24 @@ from typing import TypeVar
 
 from .console import progress_bar
 from .settings import default_workers
+from .stopping import StopSignal, signal_for, stop_if_asked
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # %% ../../nbs/lib/core/parallel.ipynb #54c2be51
+def _raise_first_failure(running: dict[Future[Result], int], signal: StopSignal) -> None:
+    "Later items stop at once. Earlier ones go on, since they may fail too, and the error must not depend on timing."
+    while failed := [future for future in running if future.done() and future.exception()]:
+        first = min(failed, key=running.__getitem__)
+        signal.stop_after(running[first])
+        earlier = {future: position for future, position in running.items() if position < running[first]}
+        wait(earlier, return_when=FIRST_EXCEPTION)
+        if not any(future.done() and future.exception() for future in earlier):
+            first.result()
+        running = earlier
+
+# %% ../../nbs/lib/core/parallel.ipynb #99522fb3
 def parallel_map(
     function: Callable[[Item], Result],
     items: Sequence[Item],
@@ -37,21 +50,23 @@ def parallel_map(
     results: dict[int, Result] = {}
     owner = nullcontext(executor) if executor else ThreadPoolExecutor(workers)
     with owner as pool, progress_bar(label, sum(map(weight, items)), unit) as advance:
+        signal = signal_for(pool)
         try:
             while len(results) < len(items):
-                running |= {pool.submit(function, items[at]): at for at in islice(waiting, 2 * workers - len(running))}
-                done = wait(running, return_when=FIRST_COMPLETED).done
-                # After a failure they are taken in order, so that the error does not depend on timing.
-                for future in list(running) if any(one.exception() for one in done) else done:
+                for position in islice(waiting, 2 * workers - len(running)):
+                    running[pool.submit(partial(signal.run, function, position), items[position])] = position
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    if future.exception():
+                        _raise_first_failure(running, signal)
                     position = running.pop(future)
                     results[position] = future.result()
                     (on_done or advance)(weight(items[position]))
-        finally:
-            # After a failure, no task may still be writing when the caller lets go of its lock.
-            wait([future for future in running if not future.cancel()])
+        except BaseException:
+            signal.stop_all(running)  # no task may still be writing when the caller lets go of its lock
+            raise
     return [results[position] for position in range(len(items))]
 
-# %% ../../nbs/lib/core/parallel.ipynb #4d227f9e
+# %% ../../nbs/lib/core/parallel.ipynb #176e2ff9
 def in_parts(items: Sequence[Item], count: int) -> list[Sequence[Item]]:
     "Up to `count` consecutive parts of about the same length."
     size = max(1, -(-len(items) // count))
@@ -59,7 +74,11 @@ def in_parts(items: Sequence[Item], count: int) -> list[Sequence[Item]]:
 
 
 def _each(function: Callable[[Item], Result], part: Sequence[Item]) -> list[Result]:
-    return list(map(function, part))
+    results = []
+    for item in part:
+        stop_if_asked()
+        results.append(function(item))
+    return results
 
 
 def map_in_parts(
@@ -77,18 +96,26 @@ def map_in_parts(
     )
     return [result for part in results for result in part]
 
-# %% ../../nbs/lib/core/parallel.ipynb #2534c11d
+# %% ../../nbs/lib/core/parallel.ipynb #d0c45c1f
 def parallel_stream(
     function: Callable[[Item], Result], items: Iterable[Item], workers: int, ahead: int
 ) -> Generator[Result, None, None]:
     "`function` of each item, in order, with up to `ahead` further items under way."
     pool, running = ThreadPoolExecutor(workers), deque[Future[Result]]()
+    signal = StopSignal()
     try:
         for item in items:
-            running.append(pool.submit(function, item))
+            running.append(pool.submit(signal.run, function, 0, item))
             if len(running) > ahead:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+    except GeneratorExit:  # the garbage collector may get here in any thread, so this must not wait
+        signal.stop_after(-1)
+        raise
+    except BaseException:
+        signal.stop_after(-1)
+        pool.shutdown(cancel_futures=True)
+        raise
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # the garbage collector may get here in any thread
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -17,6 +17,9 @@ from av.video.reformatter import VideoReformatter
 from av.video.stream import VideoStream
 
 from ..core.errors import OutputError
+from ..core.stopping import stop_if_asked
+from ..core.storage import raise_if_shortage
+from .colour import LIMITED, Colours, recoloured
 from .index import COLOUR_FIELDS, VideoFormat
 from .ranges import Array
 
@@ -101,6 +104,7 @@ def _add_encoder(
     try:
         encoder.open()
     except av.FFmpegError as error:
+        raise_if_shortage(Path(container.name), error)
         picture = f"{target.width}x{target.height} {target.pix_fmt}"
         raise OutputError(f"The {target.codec} encoder does not take {picture} video with {dict(options)}.") from error
     return stream
@@ -115,21 +119,25 @@ def planes_of(frame: av.VideoFrame) -> list[Array]:
     return [part[:, : plane.width] for part, plane in zip(rows, planes, strict=True)]
 
 
-def _matrix(colorspace: int) -> int:
-    return 5 if colorspace in (0, 2) else colorspace  # BT.601 for RGB and where there is no tag
-
-
 def converted(
     frames: Iterable[av.VideoFrame], target: VideoFormat, scaling: str = "BICUBIC"
 ) -> Iterator[av.VideoFrame]:
     "Frames of any format in the size, the pixel format, the matrix and the levels of `target`."
-    converter, picture = VideoReformatter(), (target.width, target.height, target.pix_fmt)
+    converter, size = VideoReformatter(), (target.width, target.height)
+    wanted = Colours.tagged(target.pix_fmt, target.colorspace, target.color_range)
     for frame in frames:
-        matrices = (_matrix(frame.colorspace), _matrix(target.colorspace))
-        levels = (frame.color_range, target.color_range)
-        yield converter.reformat(frame, *picture, *matrices, scaling, *levels, threads=1)
+        given = Colours.tagged(frame.format.name, frame.colorspace, frame.color_range)
+        scaled, pix_fmt = wanted, target.pix_fmt
+        if pix_fmt.startswith(("yuv4", "yuvj")):
+            is_yuv = len(frame.format.components) >= 3 and not frame.format.is_rgb
+            scaled = given if is_yuv else Colours(wanted.matrix, LIMITED)
+        if scaled != wanted:
+            pix_fmt = pix_fmt.replace("yuvj", "yuv")  # that name would force the full range
+        levels = frame.color_range, scaled.levels
+        result = converter.reformat(frame, *size, pix_fmt, given.matrix, scaled.matrix, scaling, *levels, threads=1)
+        yield result if scaled == wanted else recoloured(result, scaled, wanted, target.pix_fmt)
 
-
+# %% ../../nbs/lib/media/encode.ipynb #edf7aae9
 def encode(
     frames: Iterable[av.VideoFrame],
     path: Path,
@@ -142,6 +150,7 @@ def encode(
     with open_mp4(path, fps, faststart) as container:
         stream = _add_encoder(container, target, fps, options)
         for number, frame in enumerate(frames):
+            stop_if_asked()
             frame.pts, frame.time_base, frame.pict_type = number, 1 / fps, 0  # or the source's keyframes are forced
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))

@@ -19,6 +19,7 @@ from .ranges import Array
 
 _IDENTITY = struct.pack(">9i", 0x10000, 0, 0, 0, 0x10000, 0, 0, 0, 0x40000000)
 _IN_BAND_NAMES = {b"hvc1": b"hev1"}  # hvc1 promises that no packet carries headers
+_CHANGING_NAMES = {b"avc1": b"avc3"}  # avc1 promises that the file's own headers hold for every packet
 
 # %% ../../nbs/lib/media/mp4.ipynb #341d51db
 def _boxes(file: BinaryIO, within: range, path: str) -> Iterator[range]:
@@ -60,10 +61,20 @@ def _table(name: bytes, rows: ArrayLike, front: bytes = b"") -> bytes:
 
 # %% ../../nbs/lib/media/mp4.ipynb #fe19d55a
 def mp4_header(
-    template: Path, turned_like: Path, sizes: Array, shown_as: Array, keyframe: Array, fps: Fraction, delay: int
+    template: Path,
+    turned_like: Path,
+    sizes: Array,
+    shown_as: Array,
+    keyframe: Array,
+    fps: Fraction,
+    delay: int,
+    headers_change: bool = False,
 ) -> bytes:
     "All that precedes packets of these `sizes`, each `shown_as` some frame number, in a file like `template`."
     codec, geometry = describe_track(template)
+    if headers_change:
+        name = codec[4:8]
+        codec = _box(_CHANGING_NAMES.get(name, name), codec[8:])
     geometry = describe_track(turned_like)[1][:36] + geometry[36:]
     clock, count = timescale(fps), len(sizes)
     tick = int(clock / fps)

@@ -15,17 +15,32 @@ import av
 import numpy as np
 
 from ..core.errors import OutputError
+from .bitstream import av1_pictures
 from .decode import decode
 from .encode import converted, encode, piece_options
-from .index import VideoFormat, VideoIndex, index_video
-from .join import Stretch, join
+from .index import Stretch, VideoFormat, VideoIndex, index_video
+from .join import join
 from .ranges import Array, runs
 from .verify import Fingerprint, Fingerprinter, find_fault, frames_to_check
 
 # %% ../../nbs/lib/media/splice.ipynb #70d3194b
 def stands_alone(index: VideoIndex, frames: range) -> bool:
     "Whether these frames can be lifted out as they are, in any codec."
-    return frames.step == 1 and index.copyable and bool(index.clean[frames.start] and index.clean[frames.stop])
+    if frames.step != 1 or not (index.copyable and index.seeks_safely):
+        return False
+    return bool(index.clean[frames.start] and index.clean[frames.stop])
+
+# %% ../../nbs/lib/media/splice.ipynb #cdfe3d0f
+def _end_without_hidden_pictures(index: VideoIndex, stop: int) -> int:
+    keyframe = int(index.seekable[index.seekable.searchsorted(stop, "right") - 1])
+    if index.clean[stop] or stop == keyframe + 1:  # a keyframe hides nothing, so lerobot's GOP of 2 is never read
+        return stop
+    end, hidden = keyframe + 1, 0
+    for packet, data in index.read(range(keyframe + 1, stop)):
+        hidden += av1_pictures(data) - 1
+        if hidden == 0:
+            end = packet + 1
+    return end
 
 
 def copy_mask(index: VideoIndex, frames: Array) -> Array:
@@ -39,12 +54,14 @@ def copy_mask(index: VideoIndex, frames: Array) -> Array:
     for run in runs(frames):
         first = starts[np.searchsorted(starts, run.start)]
         last = ends[np.searchsorted(ends, run.stop, "right") - 1]
+        if first < last and index.format.codec == "av1":
+            last = _end_without_hidden_pictures(index, last)
         if first < last:
             copied[at + first - run.start : at + last - run.start] = True
         at += len(run)
     return copied
 
-# %% ../../nbs/lib/media/splice.ipynb #8f7a5c44
+# %% ../../nbs/lib/media/splice.ipynb #ba3b9212
 @dataclass(frozen=True)
 class _Splice:
     source: VideoIndex
@@ -77,7 +94,7 @@ class _Splice:
         pictures = frames_to_encode()
         stretches = [self.stretch(piece, copied[piece.start], pictures, scratch) for piece in pieces]
         next(pictures, None)  # runs on to the last fingerprint
-        join(stretches, path, self.fps, self.source)
+        join(stretches, path, self.fps, self.source, verify=False)
         converted = replace(self.source.format, codec=self.target.codec) != self.target
         exact = copied | (self.lossless and not converted)
         copies = {piece: stretch for piece, stretch in zip(pieces, stretches, strict=True) if copied[piece.start]}

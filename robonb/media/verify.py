@@ -16,9 +16,9 @@ import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
 
 from ..core.errors import DamagedError
-from .decode import decode
-from .index import index_video
-from .join import Stretch, stretch_bytes
+from .decode import decode, luma_of
+from .index import Stretch, index_video
+from .join import stretch_bytes
 from .ranges import Array
 
 _AVERAGING = Interpolation.AREA | Interpolation.FULL_CHR_H_INT | Interpolation.ACCURATE_RND  # else 2 levels off
@@ -40,10 +40,7 @@ class Fingerprinter:
         self.size, self.converter = (max(2, width // 8), max(2, height // 8)), VideoReformatter()
 
     def __call__(self, frame: av.VideoFrame) -> Fingerprint:
-        luma = frame.planes[0]
-        row_bytes = luma.width * -(-frame.format.components[0].bits // 8)
-        padded = np.asarray(luma).reshape(luma.height, -1)
-        checksum = zlib.crc32(padded[:, :row_bytes].tobytes())
+        checksum = zlib.crc32(luma_of(frame).tobytes())
         small = self.converter.reformat(frame, *self.size, "rgb24", interpolation=_AVERAGING, threads=1)
         return Fingerprint(checksum, small.to_ndarray()[..., 1].astype(np.int16))
 
@@ -79,6 +76,8 @@ def find_fault(
             return f"it holds {len(index)} frames for {len(exact)}, or they are off the time grid"
         if not index.clean[0] or (index.keyframe != index.clean[:-1]).any() or index.missing_headers:
             return "a keyframe cannot stand alone"
+        if not index.seeks_safely:
+            return index.seek_hazard
         if altered := [piece for piece, source in copies.items() if not is_copy(source, (index, piece))]:
             return f"the packets from frame {altered[0].start} on differ from the source"
         numbers = sorted(expected)
