@@ -132,6 +132,11 @@ class VideoIndex:
         "Whether lerobot reads any frame correctly, in any order."
         return not self.seek_hazard
 
+    @property
+    def pack_kind(self) -> str:
+        "Clips of one format share a file only if this is equal too. FFV1 packets cannot carry their own headers."
+        return self.extradata.hex() if self.format.codec == "ffv1" else ""
+
     def headers_of(self, packets: range) -> list[bytes]:
         "The headers in force in a stretch of packets, in order."
         first = bisect.bisect_right(self.header_changes, packets.start, key=itemgetter(0)) - 1

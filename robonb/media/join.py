@@ -66,7 +66,7 @@ def _header(stretches: Sequence[Stretch], sizes: Array, fps: Fraction, source: V
 def join(
     stretches: Sequence[Stretch], path: Path, fps: Fraction, source: VideoIndex | None = None, verify: bool = True
 ) -> None:
-    "Write the stretches, which share one format and start on clean keyframes, as one MP4 file turned like `source`."
+    "Write the stretches, of one format and `pack_kind` and from clean keyframes, as an MP4 file turned like `source`."
     sizes = np.concatenate([_sizes(*stretch) for stretch in stretches])
     header = _header(stretches, sizes, fps, source or stretches[0][0])
     with open(path, "wb") as file:
