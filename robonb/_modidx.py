@@ -1649,6 +1649,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'robonb/media/index.py'),
                                     'robonb.media.index.VideoIndex.on_grid': ( 'lib/media/index.html#videoindex.on_grid',
                                                                                'robonb/media/index.py'),
+                                    'robonb.media.index.VideoIndex.pack_kind': ( 'lib/media/index.html#videoindex.pack_kind',
+                                                                                 'robonb/media/index.py'),
                                     'robonb.media.index.VideoIndex.rate': ('lib/media/index.html#videoindex.rate', 'robonb/media/index.py'),
                                     'robonb.media.index.VideoIndex.read': ('lib/media/index.html#videoindex.read', 'robonb/media/index.py'),
                                     'robonb.media.index.VideoIndex.seek_hazard': ( 'lib/media/index.html#videoindex.seek_hazard',

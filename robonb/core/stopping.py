@@ -38,8 +38,9 @@ def stop_if_asked() -> None:
 class StopSignal:
     "Tells the tasks of one map which of them to give up."
 
+    last_wanted = first_failed = math.inf
+
     def __init__(self) -> None:
-        self.last_wanted = math.inf
         self.outer = _is_unwanted.get()
 
     def run(self, function: Callable[[Item], Result], position: int, item: Item) -> Result:
@@ -48,11 +49,14 @@ class StopSignal:
         try:
             stop_if_asked()
             return function(item)
+        except BaseException:
+            self.first_failed = min(self.first_failed, position)  # or this thread would begin the next item
+            raise
         finally:
             _is_unwanted.reset(token)
 
     def is_unwanted(self, position: int) -> bool:
-        return position > self.last_wanted or bool(self.outer and self.outer())
+        return position > min(self.last_wanted, self.first_failed) or bool(self.outer and self.outer())
 
     def stop_after(self, position: int) -> None:
         self.last_wanted = position
@@ -65,7 +69,7 @@ class StopSignal:
 # %% ../../nbs/lib/core/stopping.ipynb #ce6cdcf8
 class _LinkSignal(StopSignal):
     def __init__(self) -> None:
-        self.last_wanted, self.outer = math.inf, None
+        self.outer = None
         self.link = os.path.join(tempfile.gettempdir(), f"robonb-stop-{uuid.uuid4().hex}")
 
     def is_unwanted(self, position: int) -> bool:

@@ -77,6 +77,7 @@ def recoloured(frame: av.VideoFrame, old: Colours, new: Colours, pix_fmt: str) -
     y += luma_shift[0, 0] if old.matrix == new.matrix else _enlarged(luma_shift, y.shape)
     result = av.VideoFrame(frame.width, frame.height, pix_fmt)
     result.colorspace, result.color_range = new.matrix, new.levels
-    for plane, values in zip(_samples(result), (y, new_u, new_v), strict=True):
+    computed: list[Array] = [y, new_u, new_v]
+    for plane, values in zip(_samples(result), computed, strict=True):
         plane[:] = values.clip(0, 2**bits - 1, out=values)  # rounds, with the half that was added
     return result

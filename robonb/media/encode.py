@@ -7,6 +7,7 @@ __all__ = ['MAX_GOP', 'can_be_lossless', 'frame_rate', 'timescale', 'open_mp4', 
 # %% ../../nbs/lib/media/encode.ipynb #30f567a4
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, cast
@@ -149,8 +150,13 @@ def encode(
     "Write frames that have the format `target` as an MP4 file."
     with open_mp4(path, fps, faststart) as container:
         stream = _add_encoder(container, target, fps, options)
-        for number, frame in enumerate(frames):
-            stop_if_asked()
-            frame.pts, frame.time_base, frame.pict_type = number, 1 / fps, 0  # or the source's keyframes are forced
-            container.mux(stream.encode(frame))
+        try:
+            for number, frame in enumerate(frames):
+                stop_if_asked()
+                frame.pts, frame.time_base, frame.pict_type = number, 1 / fps, 0  # or the source's keyframes are forced
+                container.mux(stream.encode(frame))
+        except BaseException:
+            with suppress(av.FFmpegError):  # SVT-AV1 prints an error unless it is told that the stream has ended
+                next(stream.codec_context.encode_lazy(None), None)
+            raise
         container.mux(stream.encode(None))
