@@ -1,7 +1,6 @@
 """What is written by default can be sought, holds no removed picture, and keeps its colours."""
 
 import itertools
-import json
 import struct
 import subprocess
 from dataclasses import replace
@@ -192,7 +191,7 @@ def test_torchcodec_and_opencv_seek_in_avc3(tmp_path):
 import numpy as np
 from torchcodec.decoders import VideoDecoder
 decoders = [VideoDecoder({str(path)!r}, seek_mode=mode, dimension_order="NHWC") for mode in ("exact", "approximate")]
-np.save({str(tmp_path / "seen.npy")!r}, [decoder[frame].numpy() for decoder in decoders for frame in {json.dumps(order)}])
+np.save({str(tmp_path / "seen.npy")!r}, [decoder[frame].numpy() for decoder in decoders for frame in {order}])
 """
     run_oracle("v3.0", "-c", script)
     assert read_numbers(np.load(tmp_path / "seen.npy")) == 2 * kept[order].tolist()
