@@ -8,6 +8,7 @@ import functools
 import os
 import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -96,19 +97,36 @@ def _list(store: Store, prefix: str) -> tuple[Store, dict[str, list[Any]]]:
     return store, listed
 
 # %% ../../nbs/lib/core/mirror.ipynb #64658507
+def _is_current(mirror: Mirror, path: Path, entry: list[Any]) -> bool:
+    size, version = entry
+    return bool(version) and entry == mirror.entry(path) and path.stat().st_size == size
+
+
+def _save_listing(mirror: Mirror, prefix: str, listed: dict[str, list[Any]]) -> None:
+    "Another process may be downloading, so there is a listing at every moment."
+    folder = mirror.folder / "listings" / prefix
+    write_json(folder / _LISTING, listed)
+    for older in folder.glob("*/"):
+        shutil.rmtree(older)
+
+
 def _place(mirror: Mirror, prefix: str, listed: dict[str, list[Any]]) -> None:
     root, absent = mirror.files / prefix, mirror.folder / "absent"
     absent.mkdir(exist_ok=True)
     for path in [root] if root.is_file() or root.is_symlink() else [root / name for name in walk_files(root)]:
-        entry, before = listed.get(key := mirror.key(path)), mirror.listing(key) or {}
-        if not entry or not entry[1] or entry != before.get(key) or path.lstat().st_size != entry[0]:
+        entry = listed.get(mirror.key(path))
+        if not entry:
+            path.unlink()
+            with suppress(OSError):  # an emptied folder would still match a wildcard
+                os.removedirs(path.parent)
+        elif not path.is_symlink() and not _is_current(mirror, path, entry):
             path.unlink()
     for key in listed:
         if not os.path.lexists(path := inside(mirror.files, key)):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.symlink_to(os.path.relpath(absent, path.parent))
 
-
+# %% ../../nbs/lib/core/mirror.ipynb #fc387ce0
 def mirror_of(store: Store, prefix: str, cache: Path, refresh: bool = False) -> Path:
     "The place of a file or folder in the cache, with at least a placeholder for each file."
     mirror = Mirror(cache / MIRRORS / f"{store.scheme}-{digest(store.endpoint)}")
@@ -116,9 +134,8 @@ def mirror_of(store: Store, prefix: str, cache: Path, refresh: bool = False) -> 
         if refresh or mirror.listing(prefix) is None or not (mirror.files / prefix).exists():
             store, listed = _list(store, prefix)
             _place(mirror, prefix, listed)
-            shutil.rmtree(mirror.folder / "listings" / prefix, ignore_errors=True)
             write_json(mirror.store_file(prefix), asdict(store))
-            write_json(mirror.folder / "listings" / prefix / _LISTING, listed)
+            _save_listing(mirror, prefix, listed)
         elif store.credentials and store.credentials != mirror.store(prefix).credentials:
             write_json(mirror.store_file(prefix), asdict(store))
     return mirror.files / prefix

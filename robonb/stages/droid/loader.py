@@ -20,7 +20,7 @@ from ...media.pixel_options import MAX_SIDE
 from .batches import Batch
 from .filters import Coverage, KeptSteps, read_filter_dict
 from .order import StepOrder, mixture
-from .sources import DroidActionSpace, sources_of
+from .sources import DroidActionSpace, RldsSource, sources_of
 from .steps import DroidSteps
 from .stream import BatchMaker, image_shapes
 
@@ -98,6 +98,10 @@ class DroidLoader:
     def __repr__(self) -> str:
         names = " + ".join(source.name for source in self.sources)
         return f"<DroidLoader {names}: {len(self):,} samples in batches of {self.batch_size}>"
+
+    def follow_dictionaries(self, sources: list[RldsSource]) -> None:
+        "Note the new places of filter dictionaries that were moved, since a copy of the loader reads them again."
+        self.sources = self._arguments["datasets"] = sources
 
     @property
     def coverage(self) -> list[Coverage]:

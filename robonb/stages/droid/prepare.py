@@ -7,7 +7,7 @@ __all__ = ['NORM_STATS', 'norm_stats', 'DroidReport', 'prepare_droid']
 import math
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
@@ -17,12 +17,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 
 from ...core.cluster import on_cluster
+from ...core.collection import collection
 from ...core.console import progress_bar
 from ...core.errors import OutputError, ParameterError, counted
 from ...core.parameters import Count, ImageSize, PathParameter, Typed, checked
-from ...core.remote import input_path
+from ...core.remote import afresh, input_path
 from ...core.settings import cache_folder
-from ...core.staging import explained
 from ...core.storage import PathLike, is_url, local_path, write_json, write_jsonl
 from ...data.stats import describe_batches
 from ...formats.rlds.folders import dataset_name, version_folder
@@ -66,6 +66,7 @@ class DroidReport:
     stats_samples: int
     batch: Batch
     samples_per_second: float
+    notes: Sequence[str] = ()
 
     @property
     def coverage(self) -> "pd.DataFrame":
@@ -90,7 +91,9 @@ class DroidReport:
             if source.filter_dict_path and not is_url(source.filter_dict_path):  # a URL may hold a secret
                 lines.append(f"- Filter dictionary: {source.filter_dict_path}")
         lines.append(f"Statistics of {counted(self.stats_samples, 'sample')}: {self.output_dir / NORM_STATS}")
-        return "\n".join([*lines, f"The loader gives {self.samples_per_second:,.0f} samples per second here"])
+        return "\n".join(
+            [*lines, *self.notes, f"The loader gives {self.samples_per_second:,.0f} samples per second here"]
+        )
 
     __repr__ = summary
 
@@ -120,9 +123,17 @@ def _write_dictionary(steps: DroidSteps, path: Path, *lengths: int) -> None:
             advance(1)
     write_jsonl(path, [ranges])
 
+
+def _with_dictionaries(sources: Sequence[RldsSource], names: Mapping[int, str], folder: Path) -> list[RldsSource]:
+    filtered = list(sources)
+    for at, name in names.items():
+        filtered[at] = replace(sources[at], filter_dict_path=folder / name)
+    return filtered
+
 # %% ../../../nbs/lib/stages/droid/prepare.ipynb #8269efef
 @checked
 @on_cluster
+@afresh()
 def prepare_droid(
     data_dir: PathParameter | None,
     datasets: Annotated[Any, Typed] = None,
@@ -155,26 +166,22 @@ def prepare_droid(
     space = DroidActionSpace.of(action_space)
     roots = [source.folder(folder, cache_dir, force_download) for source in sources]
     output = local_path(output_dir or "droid_assets")
-    if inside := [root for root in roots if output.is_relative_to(root)]:
-        raise OutputError(f"The output {output} is inside the input {inside[0]}.")
     dictionaries = {
-        at: output / f"{dataset_name(root)}_{root.name}_nonidle_ranges.json"
+        at: f"{dataset_name(root)}_{root.name}_nonidle_ranges.json"
         for at, root in enumerate(roots)
         if filter_idle and sources[at].filter_dict_path is None
     }
-    if (output / NORM_STATS).exists() and not overwrite:  # it is written last
-        raise OutputError(f"{output / NORM_STATS} exists. Set overwrite=True to replace it.")
-    with explained(output):
-        output.mkdir(parents=True, exist_ok=True)
+    with collection(output, "droid", sources=roots, shared=True, resumable=False) as files:
+        if (output / NORM_STATS).exists() and not overwrite:
+            raise OutputError(f"{output / NORM_STATS} exists. Set overwrite=True to replace it.")
         for at, root in enumerate(roots):
             steps = DroidSteps(root, cache_folder(cache_dir), skip_broken, num_workers, executor)
-            if path := dictionaries.get(at):
-                _write_dictionary(steps, path, min_idle_len, min_non_idle_len, filter_last_n_in_ranges)
-                sources[at] = replace(sources[at], filter_dict_path=path)
+            if name := dictionaries.get(at):
+                _write_dictionary(steps, files.work / name, min_idle_len, min_non_idle_len, filter_last_n_in_ranges)
         loader = DroidLoader(
             folder,
             batch_size,
-            sources,
+            _with_dictionaries(sources, dictionaries, files.work),
             action_chunk_size=action_chunk_size,
             action_space=space,
             num_parallel_calls=num_workers or -1,
@@ -186,5 +193,8 @@ def prepare_droid(
             cache_dir=cache_dir,
         )
         stats = norm_stats(loader, samples := min(len(loader), max_frames), cache_folder(cache_dir))
-        write_json(output / NORM_STATS, {"norm_stats": stats})
-    return DroidReport(loader, output, stats, samples, *_throughput(loader))
+        write_json(files.work / NORM_STATS, {"norm_stats": stats})
+        batch, speed = _throughput(loader)
+        files.publish([*dictionaries.values(), NORM_STATS], obsolete=[], outcome={"samples": samples})
+    loader.follow_dictionaries(_with_dictionaries(sources, dictionaries, output))
+    return DroidReport(loader, output, stats, samples, batch, speed, files.aside.notes)

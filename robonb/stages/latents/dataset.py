@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.errors import located
+from ...core.errors import counted, located
 from ...core.storage import PathLike
 from ...data.dataset import Dataset
 from ...data.episode import known_rate
 from ...formats.io import as_dataset
 from .files import LatentFile, load_tensors
 from .sampling import Sampling, colour_camera, resized_frames, sample_segments
-from .segments import Segments, find_segments
+from .segments import Segments, find_segments, without_discarded
 
 Item = tuple[dict[str, Any], torch.Tensor]
 
@@ -37,11 +37,17 @@ class SegmentDataset(torch.utils.data.Dataset[Item]):
         segments: Segments = None,
         append_last_frame: bool = False,
         skip_existing: bool = False,
+        remove_discarded: bool = True,
     ) -> None:
         dataset, self.size = as_dataset(dataset), (height, width)
         self.camera = colour_camera(dataset, camera, self.size)
         self.sampling = sampling = Sampling(known_rate(dataset.fps), target_fps, append_last_frame)
-        self.segments, short = sample_segments(dataset, find_segments(dataset, segments), sampling)
+        found = find_segments(dataset, segments)
+        self.discarded: list[int] = []  # the episodes that were left out
+        if remove_discarded:
+            found = without_discarded(dataset, found)
+            self.discarded = [episode.episode_index for episode in dataset if episode.recording.discarded]
+        self.segments, short = sample_segments(dataset, found, sampling)
         self.too_short = [one.key for one in short]
         self.skipped_keys: dict[tuple[int, int, int], int] = {}  # with latent files, and their latent frames
         if skip_existing:
@@ -56,7 +62,10 @@ class SegmentDataset(torch.utils.data.Dataset[Item]):
 
     def __repr__(self) -> str:
         sampled = f"stride {self.sampling.stride} ({self.sampling.dataset_fps / self.sampling.stride:.4g} fps)"
-        return f"<SegmentDataset: {len(self)} segments at {sampled}, {len(self.too_short)} too short>"
+        left_out = f"{len(self.too_short)} too short"
+        if self.discarded:
+            left_out += f", {counted(len(self.discarded), 'discarded episode')} left out"
+        return f"<SegmentDataset: {len(self)} segments at {sampled}, {left_out}>"
 
     def __getitem__(self, position: int) -> Item:
         one = self.segments[position]

@@ -4,7 +4,7 @@
 __all__ = ['LatentsResult', 'encode_latents']
 
 # %% ../../../nbs/lib/stages/latents/encode.ipynb #06954bc0
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,27 +12,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
-from filelock import FileLock
 
 from ...core.cluster import on_cluster
-from ...core.errors import OutputError, ParameterError, counted
-from ...core.parallel import parallel_map
+from ...core.collection import collection
+from ...core.errors import ParameterError, counted
 from ...core.parameters import Count, Names, PathParameter, Typed, checked
-from ...core.remote import input_path
-from ...core.staging import explained
-from ...core.storage import remove_temporaries
+from ...core.remote import afresh, input_path
 from ...data.columns import colour_cameras
 from ...data.dataset import Dataset
 from ...data.episode import known_rate
 from ...formats.io import open_dataset
 from ...media.cameras import Size
 from ...media.ranges import Array
-from .files import EMPTY_EMBEDDING, LatentFile, latent_path, load_tensors
+from .files import LatentFile, latent_path, load_tensors
 from .models import Models, VideoEncoder, checked_device
 from .pipeline import write_latents, write_latents_elsewhere
 from .sampling import Sampled, Sampling, colour_camera, resized_frames, sample_segments
-from .segments import find_segments
-from .target import require_in_place, store_segments, trainable_copy
+from .segments import find_segments, without_discarded
+from .target import EachEpisode, require_in_place, store_segments, take_place_of, trainable_copy
+from .update import LatentPlan, update_latents
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -110,35 +108,29 @@ def _camera_sizes(dataset: Dataset, cameras: Sequence[str] | Mapping[str, Size] 
     return {colour_camera(dataset, camera, own): own for camera, own in sizes.items()}
 
 
-def _files_to_write(
-    files: Sequence[LatentFile], unused: Sequence[Path], may_replace: bool, workers: int | None
-) -> list[LatentFile]:
-    "Those that are not there as they should be."
-
-    def judge(file: LatentFile) -> tuple[bool, str | None]:
-        stored = load_tensors(file.path)
-        return file.is_current(stored), file.other_setting(stored) if isinstance(stored, dict) else None
-
-    found = parallel_map(judge, files, workers=workers, label="Looking", unit="files")
-    others = [(file.path, setting) for file, (_, setting) in zip(files, found, strict=True) if setting]
-    others += [(path, "another stride") for path in unused if path.exists()]
-    if others and not may_replace:
-        raise OutputError(f"{others[0][0]} was made with {others[0][1]}. Set overwrite=True to replace such files.")
-    return [file for file, (is_current, _) in zip(files, found, strict=True) if not is_current]
+def _planned(
+    dataset: Dataset, segments: EachEpisode, sizes: Mapping[str, Size], sampling: Sampling, models: Models
+) -> LatentPlan:
+    usable, short = sample_segments(dataset, segments, sampling)
+    files = [
+        LatentFile.of(dataset, one, *camera, sampling, models.identity) for one in usable for camera in sizes.items()
+    ]
+    unused = [latent_path(dataset, camera, one.key) for one in short for camera in sizes]
+    return LatentPlan(dataset.origins[0].root, files, short, unused)
 
 
-def _require_other_cameras_alike(files: Sequence[LatentFile]) -> None:
-    "The trainer joins a segment's cameras, so those of an earlier run must have the same frames and models."
-    folder, own = files[0].path.parents[1], {file.camera for file in files}
-    for path in (camera / files[0].path.name for camera in sorted(folder.glob("*/")) if camera.name not in own):
-        stored = load_tensors(path) or {}
-        sizes = {key: files[0].fields[key] for key in ("video_height", "video_width")}  # these may differ
-        if "robonb" in stored and (setting := files[0].other_setting(stored | sizes)):
-            raise OutputError(f"{path} was made with {setting}. Encode that camera too, or delete its latents.")
+def _require_a_segment(found: EachEpisode, wanted: EachEpisode, sampling: Sampling) -> None:
+    if any(found) and not any(wanted):
+        raise ParameterError("Every segment is in a discarded episode. Set remove_discarded=False to encode them.")
+    if not any(len(sampling.frame_ids(segment)) > 1 for own in wanted for segment in own):
+        raise ParameterError(
+            f"No segment has the {sampling.group * sampling.stride + 1} frames that stride {sampling.stride} needs."
+        )
 
 # %% ../../../nbs/lib/stages/latents/encode.ipynb #9de963dc
 @checked
 @on_cluster
+@afresh()
 def encode_latents(
     dataset_path: Dataset | PathParameter | None,
     output_path: PathParameter | None = None,
@@ -151,6 +143,7 @@ def encode_latents(
     target_fps: float = 10,
     segments: list[dict[str, Any]] | PathParameter | None = None,
     action_keys: Names | None = None,
+    remove_discarded: bool = True,
     split: str | None = None,
     fps: float | None = None,
     device: str | None = None,
@@ -179,38 +172,31 @@ def encode_latents(
     models = Models.of(model, text_model, dtype)
     device = device if executor else checked_device(device)
     sampling = Sampling(known_rate(dataset.fps), target_fps, group=models.frames_per_latent)
-    if not any(len(sampling.frame_ids(segment)) > 1 for own in found for segment in own):
-        raise ParameterError(
-            f"No segment has the {sampling.group * sampling.stride + 1} frames that stride {sampling.stride} needs."
-        )
-    notes, is_fresh = list[str](), False
+    wanted = without_discarded(dataset, found) if remove_discarded else found
+    _require_a_segment(found, wanted, sampling)
+    left_out = [at for at, episode in enumerate(dataset) if remove_discarded and episode.recording.discarded]
+    notes, outdated = list[str](), None
     if output_path is not None:
-        stored_names = dataset.cameras
-        dataset, remarks = trainable_copy(
+        copy = trainable_copy(
             dataset, output_path, action_keys, overwrite, num_workers=num_workers, executor=executor, cluster="local"
         )
-        notes, is_fresh = remarks or [], remarks is not None
-        sizes = {dataset.cameras[stored_names.index(camera)]: size for camera, size in sizes.items()}
-    root = dataset.origins[0].root
-    usable, short = sample_segments(dataset, found, sampling)
-    files = [
-        LatentFile.of(dataset, one, *camera, sampling, models.identity) for one in usable for camera in sizes.items()
-    ]
-    with explained(root), FileLock(root / "latents/.lock", timeout=0):
-        unused = [latent_path(dataset, camera, one.key) for one in short for camera in sizes]
-        _require_other_cameras_alike(files)
-        missing = _files_to_write(files, unused, overwrite or is_fresh, num_workers)
-        if missing or load_tensors(root / EMPTY_EMBEDDING) is None:
-            write = partial(write_latents_elsewhere, executor=executor) if executor else write_latents
-            options: dict[str, Any] = {"device": device, "batch_memory_gb": batch_memory_gb, "workers": num_workers}
-            write(missing, models=models, empty_path=root / EMPTY_EMBEDDING, **options)
-        remove_temporaries([*root.glob(".*"), *root.glob("meta/.*"), *(root / "latents").rglob(".*")])
-        for path in unused:
-            path.unlink(missing_ok=True)
+        sizes = {copy.dataset.cameras[dataset.cameras.index(camera)]: size for camera, size in sizes.items()}
+        dataset, notes, outdated = copy.dataset, list(copy.notes), copy.replaces
+    if left_out:
+        notes.append(f"Left out {counted(len(left_out), 'discarded episode')}; remove_discarded=False encodes them")
+    write: Callable[..., None] = partial(write_latents_elsewhere, executor=executor) if executor else write_latents
+    write = partial(write, models=models, device=device, batch_memory_gb=batch_memory_gb, workers=num_workers)
+    plan = _planned(dataset, wanted, sizes, sampling, models)
+    with collection(plan.root / "latents", "latents", shared=True) as latents:
+        discarded = {dataset[at].episode_index for at in left_out}
+        written = update_latents(latents, plan, write, discarded, outdated, overwrite, num_workers)
+        notes += latents.aside.notes
         if dataset.format == "v3.0":
             notes.append("LingBot-VA itself reads only v2.1. With an output_path you get that, with its latents")
         elif changed := store_segments(dataset, found):
             notes.append(f"Wrote action_config for {counted(changed, 'episode')} into meta/episodes.jsonl")
-    return LatentsResult(
-        root, sampling, files, len(missing), short, notes, models, checked_device(None if executor else device)
-    )
+    if outdated:
+        notes += take_place_of(outdated, plan.root)
+        plan = _planned(open_dataset(outdated), wanted, sizes, sampling, models)
+    device = checked_device(None if executor else device)
+    return LatentsResult(plan.root, sampling, plan.files, written, plan.too_short, notes, models, device)

@@ -74,6 +74,11 @@ class LatentFile:
         }
         return cls(latent_path(dataset, camera, one.key), source, size, camera, one.key[0], fields)
 
+    @property
+    def name(self) -> str:
+        "Its path inside `latents/`."
+        return "/".join(self.path.parts[-3 - self.camera.count("/") :])
+
     def other_setting(self, stored: Mapping[str, Any]) -> str | None:
         "What a stored file was made with, if not with these settings."
         own, wanted = stored.get("robonb"), self.fields["robonb"]["models"]
@@ -87,7 +92,7 @@ class LatentFile:
         if not isinstance(stored, dict) or self.other_setting(stored):
             return False
         same_frames = stored["robonb"].get("source") == self.fields["robonb"]["source"]
-        return bool(same_frames and stored.get("text") == self.fields["text"])
+        return same_frames and all(stored.get(key) == self.fields[key] for key in ("text", "ori_fps"))
 
     def save(self, latent: torch.Tensor, text_emb: torch.Tensor) -> None:
         "Write a latent of `[channels, f, h, w]`, as rows over frame, height and width."

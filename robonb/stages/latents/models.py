@@ -132,7 +132,7 @@ class VideoEncoder:
         means = list[torch.Tensor]()
         for frames in pieces:
             for end in range(self.group if means else 1, frames.shape[1] + 1, self.group):
-                pixels = frames[:, max(0, end - self.group) : end].to(self.device, non_blocking=True)
+                pixels = frames[:, max(0, end - self.group) : end].to(self.device)
                 video = (pixels.permute(0, 4, 1, 2, 3) / 127.5 - 1).to(self.dtype).contiguous()
                 features = self.vae.encoder(patchify(video, config.patch_size or 1), feat_cache=cache, feat_idx=[0])
                 means.append(self.vae.quant_conv(features)[:, : config.z_dim].clone())

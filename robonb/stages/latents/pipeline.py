@@ -108,7 +108,7 @@ def write_latents(
         texts = TextStore(models, distinct, device, scratch)
         torch.cuda.empty_cache()
         encoder = VideoEncoder(models, device)
-        save_tensors(texts[""], empty_path)  # nothing is replaced before both models have loaded
+        save_tensors(texts[""], empty_path)
         free = 0.7 * torch.cuda.mem_get_info(encoder.device)[0] if encoder.device.type == "cuda" else 2e9
         batches = plan_batches(files, encoder.bytes_per_pixel(), batch_memory_gb * 1e9 if batch_memory_gb else free)
 

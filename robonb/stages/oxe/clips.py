@@ -61,17 +61,25 @@ class Clip:
     settings: ClipSettings
     episode_index: int
     camera: str
+    earlier: Path | None = None  # the same clip of an earlier export
 
     def write(self) -> bool:
-        "Whether the file exists afterwards; it does not for a black camera."
-        with suppress(DamagedError):
-            if self.path.exists() and len(index_video(self.path)) == len(self.source):
-                return True
+        "Whether the clip exists afterwards; it does not for a black camera."
+        if self._is_whole(self.path):
+            return True
+        self.path.unlink(missing_ok=True)
+        if self.earlier and self._is_whole(self.earlier):
+            return True
         target = VideoFormat("h264", self.size[1], self.size[0])
         rate = frame_rate(self.settings.fps)
         with suppress(_BlackCamera), located(self.episode_index, self.camera), atomic_file(self.path) as temporary:
             encode(self._frames(target), temporary, target, rate, _X264, faststart=True)
             return True
+        return False
+
+    def _is_whole(self, path: Path) -> bool:
+        with suppress(DamagedError):
+            return path.exists() and len(index_video(path)) == len(self.source)
         return False
 
     def _frames(self, target: VideoFormat) -> Iterator[av.VideoFrame]:

@@ -16,31 +16,34 @@ from typing import Annotated, Any
 import datasets
 
 from ...core.cluster import on_cluster
-from ...core.collection import collection
+from ...core.collection import Collection, collection
 from ...core.console import announce, progress_bar
 from ...core.errors import DamagedError, ParameterError, counted
 from ...core.parallel import parallel_map
 from ...core.parameters import Before, Count, Names, PathParameter, checked
+from ...core.remote import afresh
 from ...core.settings import default_workers
 from ...core.storage import local_path, write_jsonl
 from ...data.columns import picture_shape
 from ...data.dataset import Dataset
 from ...data.episode import Episode
-from ...formats.provenance import content_stamp
 from ...media.pixel_options import MAX_SIDE
 from .choice import camera_key, chosen_cameras, has_failed, known_facts, open_named
 from .clips import Clip, ClipSettings
 from .table import TABLE_FILES, Row, add_to_card, load_text_model, row_id, save_table
+from ..source_key import source_key
 
 SKIPPED = "skipped.jsonl"
 _CLIP_FILES = r"shard_\d+/episode_\d+/clip@[^/]+\.mp4"
 _EPISODES_PER_ROUND = 256
 
 # %% ../../../nbs/lib/stages/oxe/export.ipynb #b62853c3
-def _why_no_clips(episode: Episode) -> str | None:
-    if episode.recording.discarded:
+def _why_no_clips(episode: Episode, remove_discarded: bool) -> str | None:
+    if remove_discarded and episode.recording.discarded:
         return "discarded"
-    return "no steps" if not len(episode) else None if episode.task.strip() else "no task"
+    if not len(episode):
+        return "no steps"
+    return None if episode.task.strip() else "no task"
 
 
 def _attempt(clip: Clip) -> bool | DamagedError:
@@ -60,6 +63,8 @@ class Exporter:
     skip_broken: bool = False
     workers: int | None = None
     executor: Executor | None = None
+    remove_discarded: bool = True
+    earlier: Path | None = None  # a folder whose clips need not be written again
     rows: list[Row] = field(default_factory=list)
     skipped: list[dict[str, Any]] = field(default_factory=list)
 
@@ -85,7 +90,7 @@ class Exporter:
     def _clips(self, episode: Episode) -> list[tuple[Clip, Row]]:
         number, found = episode.episode_index, []
         try:
-            if why_not := _why_no_clips(episode):
+            if why_not := _why_no_clips(episode, self.remove_discarded):
                 self._skip(number, None, why_not)
                 return []
             task, label = episode.task, "failure" if has_failed(episode) else "successful"
@@ -93,15 +98,16 @@ class Exporter:
             self._skip(number, None, error)
             return []
         for camera, key in zip(self.cameras, map(camera_key, self.cameras), strict=True):
-            name = f"{self.folder.name}/shard_{number // 1000:04d}/episode_{number:06d}/clip@{key}.mp4"
+            name = f"shard_{number // 1000:04d}/episode_{number:06d}/clip@{key}.mp4"
             size = self.settings.size(*picture_shape(episode.features[camera])[:2])
             try:
                 source = episode.camera(camera).take(self.settings.frames(len(episode)))
             except DamagedError as error:
                 self._skip(number, key, error)
                 continue
-            row = Row(row_id(self.folder.name, episode.split, number, key), task, name, label)
-            found.append((Clip(source, self.folder.parent / name, size, self.settings, number, camera), row))
+            row = Row(row_id(self.folder.name, episode.split, number, key), task, f"{self.folder.name}/{name}", label)
+            earlier = self.earlier / name if self.earlier else None
+            found.append((Clip(source, self.folder / name, size, self.settings, number, camera, earlier), row))
         return found
 
     def _skip(self, episode: int, camera: str | None, why: str | DamagedError) -> None:
@@ -112,12 +118,12 @@ class Exporter:
         self.skipped.append({"episode": episode, "camera": camera, **reason})
 
 # %% ../../../nbs/lib/stages/oxe/export.ipynb #95bec065
-def _summary(exporter: Exporter, dataset: Dataset, capped: int) -> str:
+def _summary(exporter: Exporter, files: Collection, dataset: Dataset, capped: int) -> str:
     rows, cameras = exporter.rows, list(map(camera_key, exporter.cameras))
     failures = sum(row.quality_label == "failure" for row in rows)
     episodes = {Path(row.frames).parent for row in rows}
     lines = [
-        f"Wrote {counted(len(rows), 'clip')} of {counted(len(episodes), 'episode')} to {exporter.folder}",
+        f"Wrote {counted(len(rows), 'clip')} of {counted(len(episodes), 'episode')} to {files.folder}",
         f"- {counted(len({row.task for row in rows}), 'task')}; {counted(failures, 'clip')} labelled failure",
         f"- Cameras: {', '.join(cameras)}",
     ]
@@ -125,18 +131,32 @@ def _summary(exporter: Exporter, dataset: Dataset, capped: int) -> str:
         lines[-1] += f" (not {', '.join(others)}; choose with cameras=)"
     for (reason, whole), number in Counter((one["reason"], not one["camera"]) for one in exporter.skipped).items():
         lines.append(f"- Skipped {counted(number, 'episode' if whole else 'clip')}: {reason}")
+        if reason == "discarded":
+            lines[-1] += "; remove_discarded=False keeps them"
     if absent := [key for key in known_facts(dataset).cameras if f"observation.{key}" not in dataset.cameras]:
         lines.append(f"- Robometer's cameras that the data lacks: {', '.join(absent)}")
     if capped:
         lines.append(f"- Skipped {counted(capped, 'episode')}: past Robometer's cap for this dataset")
-    return "\n".join(lines)
+    return "\n".join(lines + [f"- {note}" for note in files.aside.notes])
 
 # %% ../../../nbs/lib/stages/oxe/export.ipynb #84f12d0d
+def _publish(exporter: Exporter, files: Collection, name: str, model: Any) -> None:
+    write_jsonl(files.work / SKIPPED, sorted(exporter.skipped, key=lambda one: one["episode"]))
+    table_files = save_table(exporter.rows, name, model, files.work)
+    add_to_card(files.folder.parent, files.folder.name)
+    clips = [row.frames.partition("/")[2] for row in exporter.rows]
+    new = [clip for clip in clips if (files.work / clip).exists()]
+    is_own = re.compile(f"{_CLIP_FILES}|{TABLE_FILES}").fullmatch
+    outcome = {"rows": len(exporter.rows), "skipped": Counter(one["reason"] for one in exporter.skipped)}
+    files.publish([*new, SKIPPED, *table_files], set(files.published(is_own)) - set(clips), outcome)
+
+# %% ../../../nbs/lib/stages/oxe/export.ipynb #3c554b4d
 AllOrCount = Annotated[Count | None, Before(lambda value: None if str(value).strip() == "-1" else value)]
 
 
 @checked
 @on_cluster
+@afresh()
 def export_oxe(
     dataset_path: PathParameter | None,
     dataset_name: str | None,
@@ -152,6 +172,7 @@ def export_oxe(
     cameras: Names | None = None,
     bgr: bool | None = None,
     text_model: PathParameter = "sentence-transformers/all-MiniLM-L6-v2",
+    remove_discarded: bool = True,
     skip_broken: bool = False,
     overwrite: bool = False,
     cache_dir: PathParameter | None = None,
@@ -177,25 +198,34 @@ def export_oxe(
     dataset = stored[:cap] if cap and len(stored) > cap else stored
     settings = ClipSettings(max_frames or -1, fps, shortest_edge_size, center_crop)
     workers = min(default_workers(), 8) if num_workers == -1 else max(1, num_workers)
-    exporter = Exporter(folder, chosen_cameras(dataset, cameras), settings, skip_broken, workers, executor)
-    made_from = {"source": content_stamp(origin), "bgr": bgr, **asdict(settings)}
+    cameras = chosen_cameras(dataset, cameras)
+    key = source_key(stored)
+    made_from = {"source": key.data[0], "source_metadata": key.metadata, "bgr": bgr, **asdict(settings)}
     chosen = {
         "split": split,
-        "cameras": exporter.cameras,
+        "cameras": cameras,
         "max_trajectories": max_trajectories,
         "text_model": Path(text_model).name,
+        "remove_discarded": remove_discarded,
     }
     model = load_text_model(text_model)
-    is_own = re.compile(f"{_CLIP_FILES}|{TABLE_FILES}|{SKIPPED}").fullmatch
-    with collection(folder, "oxe", made_from, chosen, is_own, overwrite, [origin.root]) as files:
-        exporter.run(dataset, max_trajectories)
-        files.keep_only({row.frames.partition("/")[2] for row in exporter.rows})
-        write_jsonl(folder / SKIPPED, sorted(exporter.skipped, key=lambda one: one["episode"]))
-        save_table(exporter.rows, name, model, folder)
-        add_to_card(folder.parent, folder.name)
-        summary = _summary(
-            exporter, dataset, 0 if len(exporter.rows) == max_trajectories else len(stored) - len(dataset)
+    with collection(
+        folder, "oxe", settings=made_from, selection=chosen, overwrite=overwrite, sources=[origin.root]
+    ) as files:
+        # Without a key of the metadata only RLDS is provably the same, since its frames are found without any.
+        is_same_source = "source_metadata" in files.earlier.get("settings", {}) or stored.format == "rlds"
+        exporter = Exporter(
+            files.work,
+            cameras,
+            settings,
+            skip_broken=skip_broken,
+            workers=workers,
+            executor=executor,
+            remove_discarded=remove_discarded,
+            earlier=folder if files.may_reuse and is_same_source else None,
         )
-        files.finish({"rows": len(exporter.rows), "skipped": Counter(one["reason"] for one in exporter.skipped)})
-    announce(summary)
+        exporter.run(dataset, max_trajectories)
+        _publish(exporter, files, name, model)
+    capped = 0 if len(exporter.rows) == max_trajectories else len(stored) - len(dataset)
+    announce(_summary(exporter, files, dataset, capped))
     return datasets.load_from_disk(folder)

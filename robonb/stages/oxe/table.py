@@ -57,8 +57,8 @@ def _batch(rows: Sequence[Row], vectors: Any, source: str, schema: pa.Schema) ->
     return pa.table({name: columns.get(name, [None] * len(rows)) for name in schema.names}, schema)
 
 
-def save_table(rows: Sequence[Row], source: str, model: Any, folder: Path) -> None:
-    "Embed each distinct task once, and write the table into a dataset's folder."
+def save_table(rows: Sequence[Row], source: str, model: Any, folder: Path) -> list[str]:
+    "Embed each distinct task once, and write the table into a dataset's folder. Returns the names of its files."
     tasks, text = list(dict.fromkeys(row.task for row in rows)), datasets.Value("string")
     vectors = dict(
         zip(tasks, np.asarray(model.encode(tasks, batch_size=128, show_progress_bar=False), np.float32), strict=True)
@@ -67,7 +67,8 @@ def save_table(rows: Sequence[Row], source: str, model: Any, folder: Path) -> No
     kinds |= {"frames": text, "is_robot": datasets.Value("bool"), "quality_label": text, "preference_group_id": text}
     kinds |= {"preference_rank": datasets.Value("int32"), "partial_success": datasets.Value("float32")}
     schema, scratch = datasets.Features(kinds).arrow_schema, folder / ".table"
-    scratch.mkdir(exist_ok=True)
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
     with (
         atomic_file(folder / PARQUET) as temporary,
         pq.ParquetWriter(temporary, schema) as parquet,
@@ -78,9 +79,11 @@ def save_table(rows: Sequence[Row], source: str, model: Any, folder: Path) -> No
             parquet.write_table(batch)
             arrow.write_table(batch)
     datasets.Dataset.from_file(str(scratch / "rows.arrow")).save_to_disk(scratch / "saved", num_shards=1)
-    for path in sorted((scratch / "saved").iterdir()):  # state.json, which makes the folder loadable, comes last
+    saved = sorted((scratch / "saved").iterdir())  # state.json, which makes the folder loadable, comes last
+    for path in saved:
         path.replace(folder / path.name)
     shutil.rmtree(scratch)
+    return [PARQUET, *(path.name for path in saved)]
 
 # %% ../../../nbs/lib/stages/oxe/table.ipynb #36d8c6f9
 def add_to_card(output_dir: Path, name: str) -> None:

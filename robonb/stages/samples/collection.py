@@ -6,6 +6,7 @@ __all__ = ['DERIVED', 'SampleArgs', 'as_batch', 'EvalSamples']
 # %% ../../../nbs/lib/stages/samples/collection.ipynb #d52471fe
 import functools
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Number
@@ -16,9 +17,9 @@ import torch
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
-from ...core.errors import ParameterError, RobonbError
+from ...core.errors import ParameterError, RobonbError, some
 from .canvas import MODES, resolution_of
-from .choice import Node
+from .choice import Choice, Node
 from .config import importable
 from .reader import Read, Reader, seeded
 from .windows import ActionWindows, Item
@@ -47,6 +48,14 @@ def as_batch(item: Item) -> Item:
     return {key: _batched(value) for key, value in item.items()}
 
 # %% ../../../nbs/lib/stages/samples/collection.ipynb #c2a8e046
+def _quoted_values(node: Node) -> str:
+    "A hint for a dataset that failed on a number or a switch that the config gives as text."
+    values = Choice("", node).inner
+    pattern = re.compile(r"[-+]?\.?\d[\d.,]*(e[-+]?\d+)?|true|false|none|null", re.IGNORECASE)
+    keys = [key for key, value in values.items() if isinstance(value, str) and pattern.fullmatch(value.strip())]
+    return f". The config gives these as text: {some(keys, 8)}" if keys else ""
+
+
 def _built(node: Node, folder: Path | None) -> Any:
     try:
         with importable(folder), seeded(0):
@@ -55,7 +64,8 @@ def _built(node: Node, folder: Path | None) -> Any:
         cause = error.__cause__ or error
         if isinstance(cause, RobonbError):
             raise cause from None
-        raise ParameterError(f"Cannot build {node.get('_target_')}: {type(cause).__name__}: {cause}") from cause
+        problem = f"{type(cause).__name__}: {cause}{_quoted_values(node)}"
+        raise ParameterError(f"Cannot build {node.get('_target_')}: {problem}") from cause
 
 # %% ../../../nbs/lib/stages/samples/collection.ipynb #9cbecd89
 @dataclass(repr=False)

@@ -109,6 +109,8 @@ def _nodes(
     held_out = is_from_val and is_held_out(inner | kwargs, trained_on, rooting) and not shares_root
     if own:
         inner["root"] = list(map(rooting.local, as_list(inner.get("root"))))
+        if not inner["root"] and not kwargs.get("root"):
+            raise ParameterError(f"The dataset {choice} has no root.")
         given = {"val_fraction": val_fraction, "cache_dir": rooting.cache_dir}
         inner |= {key: value for key, value in given.items() if value is not None}
         if held_out and "stats" not in inner | kwargs:
@@ -137,6 +139,7 @@ def eval_samples(
     sample_name: str = "",
     dataset_split: str | None = None,
     val_fraction: float | None = None,
+    remove_discarded: bool = True,
     model_mode: Names = "joint",
     sample_stride: Count = 1,
     num_samples: Count | None = None,
@@ -175,6 +178,12 @@ def eval_samples(
         label = sample_name or dataset.rpartition("/")[2] or choice.name or choice.key
         if dataset_name_override:
             _rename(choice.inner, dataset_name_override)
+        if not remove_discarded:
+            if not is_windows(choice.inner):
+                raise ParameterError(
+                    "remove_discarded is for rb.ActionWindows. Another dataset chooses its own episodes."
+                )
+            kwargs["remove_discarded"] = False
         nodes = _nodes(choice, trained_on, is_from_val, split, rooting, kwargs, val_fraction)
     root = Path(str(next(iter(as_list(choice.inner.get("root"))), "")))
     label = re.sub(r"[^\w.+-]+|^\.+", "_", label.strip() or dataset_name(root) or "dataset")

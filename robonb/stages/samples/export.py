@@ -5,10 +5,12 @@ __all__ = ['TABLE', 'ExportedSamples', 'export_samples']
 
 # %% ../../../nbs/lib/stages/samples/export.ipynb #e3f9197a
 import json
+import os
 import re
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,16 +19,20 @@ from typing import TYPE_CHECKING, Any
 from ...core.cache import digest
 from ...core.cluster import on_cluster
 from ...core.collection import collection
-from ...core.errors import ParameterError, counted
+from ...core.errors import ParameterError, RobonbError, counted
 from ...core.parallel import in_parts, parallel_map
 from ...core.parameters import Count, PathParameter, checked, with_options_of
-from ...core.remote import fetch, input_path
+from ...core.remote import afresh, fetch, input_path
 from ...core.staging import explained
 from ...core.storage import local_path, read_json, walk_files, write_jsonl
-from ...formats.provenance import content_stamp
+from ...data.dataset import Dataset
+from ...formats.io import is_dataset, open_dataset
+from .choice import Choice
 from .collection import EvalSamples
 from .evaluate import eval_samples, modes_of
 from .files import ACTIONS, ARGUMENTS, CONDITIONING, FIRST_FRAME, VIDEO, write_samples
+from .roots import as_list
+from ..source_key import source_key
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -45,6 +51,7 @@ class ExportedSamples:
     samples: EvalSamples
     written: int  # the others were there already
     normalised_with: str | None
+    notes: Sequence[str] = ()
 
     def __fspath__(self) -> str:
         return str(self.output_dir)
@@ -64,7 +71,11 @@ class ExportedSamples:
             + f", and kept {kept:,}" * bool(kept)
         ]
         lines.append(f"{counted(len(samples.indices), 'window')} in each of {', '.join(samples.modes)}")
-        return "\n- ".join(lines + [f"Statistics for the actions: {self.normalised_with}"] * bool(self.normalised_with))
+        if discarded := sum(one.discarded for one in samples.windows):
+            lines.append(f"Left out {counted(discarded, 'discarded episode')}; remove_discarded=False keeps them")
+        if self.normalised_with:
+            lines.append(f"Statistics for the actions: {self.normalised_with}")
+        return "\n- ".join([*lines, *self.notes])
 
     __repr__ = summary
 
@@ -74,54 +85,75 @@ def _write_part(samples: EvalSamples, output_dir: Path, indices: Sequence[int]) 
         write_samples(in_each_mode, output_dir)
 
 # %% ../../../nbs/lib/stages/samples/export.ipynb #1f87be5d
+def _sources_of_others(samples: EvalSamples) -> list[Dataset]:
+    "What a dataset class of the user's reads, as far as robonb can open it."
+    found = []
+    for node in samples.nodes:
+        for root in as_list(Choice("", node).inner.get("root")):
+            with suppress(RobonbError):
+                if isinstance(root, str) and is_dataset(Path(root).expanduser()):
+                    found.append(open_dataset(root))
+    return found
+
+
 def _settings(samples: EvalSamples) -> dict[str, str]:
     with explained(Path(tempfile.gettempdir())):  # measuring takes a scratch file
         normalisers = [one.normaliser for one in samples.windows]
     places = ("root", "cache_dir", "stats") if samples.windows else ()
     nodes = [{key: value for key, value in node.items() if key not in places} for node in samples.nodes]
     described = json.dumps(nodes, default=lambda value: getattr(value, "__qualname__", type(value).__name__))
-    origins = [origin for one in samples.windows for origin in one.dataset.origins]
+    keys = [source_key(one.dataset) for one in samples.windows]
+    others = [] if keys else list(map(source_key, _sources_of_others(samples)))
     return {
         "dataset": digest(described),
-        "source": digest(*map(content_stamp, origins), *normalisers),
+        "source": digest(*(data for key in keys for data in key.data), *normalisers),
+        "source_metadata": digest([key.metadata for key in keys], others),
         "sample_overrides": digest(samples.overrides),
     }
 
 # %% ../../../nbs/lib/stages/samples/export.ipynb #379c6c6c
-def _write_missing(samples: EvalSamples, output: Path, workers: int | None, executor: Executor | None) -> int:
+def _write_missing(
+    samples: EvalSamples, work: Path, intact: set[str], workers: int | None, executor: Executor | None
+) -> int:
     "Write the windows that lack a mode, and say how many there were."
 
-    def is_whole(index: int) -> bool:
-        return all((output / samples.label / mode / str(index) / ARGUMENTS).exists() for mode in samples.modes)
+    def is_done(sample: str) -> bool:
+        return sample in intact or (work / sample / ARGUMENTS).exists()
 
-    due = [index for index in samples.indices if not is_whole(index)]
+    due = [index for index in samples.indices if not all(is_done(f"{mode}/{index}") for mode in samples.modes)]
     for one in samples.windows:
         one.episodes_of(due).select_cameras(one.camera).fetched()
     parts = in_parts(due, 1 if any(reader.is_stream for reader in samples.readers) else 64 if executor else 1024)
-    write = partial(_write_part, samples, output)
+    write = partial(_write_part, samples, work.parent)
     parallel_map(write, parts, workers=workers, executor=executor, label="Writing", unit="windows", weight=len)
     return len(due)
 
-# %% ../../../nbs/lib/stages/samples/export.ipynb #ba6770d4
+# %% ../../../nbs/lib/stages/samples/export.ipynb #80224ad0
 def _export(
     samples: EvalSamples, output: Path, overwrite: bool, workers: int | None, executor: Executor | None
 ) -> ExportedSamples:
     folder = output / samples.label
     sources = [origin.root for one in samples.windows for origin in one.dataset.origins]
     chosen = {"model_mode": samples.modes, "sample_stride": samples.stride, "num_samples": samples.most}
-    is_own = re.compile(rf"\w+/\d+/({_FILES})|{TABLE}").fullmatch
-    with collection(folder, "samples", _settings(samples), chosen, is_own, overwrite, sources) as files:
-        wanted = {f"{mode}/{index}" for mode in samples.modes for index in samples.indices}
-        files.keep_only({name for name in walk_files(folder) if name.rpartition("/")[0] in wanted and is_own(name)})
-        written = _write_missing(samples, output, workers, executor)
-        write_jsonl(folder / TABLE, ({"name": name} for name in samples.names))
+    is_own = re.compile(rf"\w+/\d+/({_FILES})").fullmatch
+    wanted = {f"{mode}/{index}" for mode in samples.modes for index in samples.indices}
+    settings = _settings(samples)
+    with collection(
+        folder, "samples", settings=settings, selection=chosen, overwrite=overwrite, sources=sources
+    ) as files:
+        intact = files.intact_folders() & wanted
+        written = _write_missing(samples, files.work, intact, workers, executor)
+        write_jsonl(files.work / TABLE, ({"name": name} for name in samples.names))
+        new = [name for name in walk_files(files.work) if os.path.dirname(name) in wanted and is_own(name)]
+        obsolete = [name for name in files.published(is_own) if os.path.dirname(name) not in intact]
         statistics = samples.windows[0].normaliser.source if samples.windows else None
-        files.finish({"samples": len(samples), "statistics": statistics})
-    return ExportedSamples(output, samples, written * len(samples.modes), statistics)
+        files.publish([*new, TABLE], obsolete, {"samples": len(samples), "statistics": statistics})
+    return ExportedSamples(output, samples, written * len(samples.modes), statistics, files.aside.notes)
 
-# %% ../../../nbs/lib/stages/samples/export.ipynb #421d24d3
+# %% ../../../nbs/lib/stages/samples/export.ipynb #28e0f0d9
 @checked
 @on_cluster
+@afresh()
 @with_options_of(eval_samples)
 def export_samples(
     config_file: PathParameter | None = None,

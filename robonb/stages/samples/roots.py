@@ -34,6 +34,8 @@ class Rooting:
 
     def local(self, root: PathLike, whole: bool = False) -> str:
         "A root as a local folder. Only robonb's own reader fetches files as it goes; any other needs the `whole`."
+        if not isinstance(root, str | os.PathLike):
+            raise ParameterError(f"root must be a path, not {root!r}. In YAML, put a name like a number in quotes.")
         path = input_path(root, self.cache_dir, self.force_download, self.credentials)
         fetch([path] * whole)
         return os.fspath(path)

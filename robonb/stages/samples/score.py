@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
+from ...core.collection import is_set_aside
 from ...core.errors import DamagedError, ParameterError, counted, some
 from ...core.parallel import parallel_map
 from ...core.storage import read_json
@@ -88,8 +89,9 @@ def score_videos(
     truth_dir: Path, generated_dir: Path, workers: int | None = None, executor: Executor | None = None
 ) -> Scores:
     "Score the videos in `generated_dir` against the samples that were exported to `truth_dir`."
+    labels = [label for label in truth_dir.glob("*/") if not is_set_aside(label)]
     folders = sorted(
-        (path.parent for path in truth_dir.glob(f"*/*/*/{ARGUMENTS}")),
+        (path.parent for label in labels for path in label.glob(f"*/*/{ARGUMENTS}")),
         key=lambda path: (path.parent, len(path.name), path.name),
     )
     if not folders or not generated_dir.is_dir():

@@ -71,14 +71,15 @@ def split_settings(inner: Node, split: str, held_out: bool) -> list[Node]:
 # %% ../../../nbs/lib/stages/samples/validation.ipynb #484fb12f
 def episodes_spec(node: Node) -> Node:
     "What in a node of `ActionWindows` decides its episodes."
-    return {key: node[key] for key in ("root", "split", "val_fraction", "seed", "fps", "cache_dir") if key in node}
+    return {key: node[key] for key in inspect.signature(chosen_episodes).parameters if key in node}
 
 
 def require_unseen(node: Node, training: Sequence[Node]) -> None:
     "Raise if a node has an episode that one of the `training` nodes has too."
     own = {recorded_as(episode): episode for episode in chosen_episodes(**episodes_spec(node))}
     for other in training:
-        for key in own.keys() & set(map(recorded_as, chosen_episodes(**episodes_spec(other)))):
+        trained_on = chosen_episodes(**episodes_spec(other) | {"remove_discarded": False})  # it may have kept them
+        for key in own.keys() & set(map(recorded_as, trained_on)):
             raise ParameterError(
                 f"The config trains on episode {own[key].episode_index}, so that is no validation data. Both need "
                 "the same val_fraction and seed, and training needs the split train."

@@ -43,13 +43,15 @@ def _opened(root: Any, fps: float | None, cache_dir: Any) -> Dataset:
     return concat(open_dataset(folder, **rlds if rlds_folder(folder) else {}) for folder in folders)
 
 
+@checked
 def chosen_episodes(
-    root: Any,
+    root: Dataset | list[PathParameter] | PathParameter,
     split: str | None = None,
     val_fraction: float | None = None,
     seed: int = 0,
     fps: float | None = None,
-    cache_dir: Any = None,
+    cache_dir: PathParameter | None = None,
+    remove_discarded: bool = True,
 ) -> Dataset:
     "A split's episodes, of which there may be none. By default those to train on, if there are any, or else all."
     dataset = _opened(root, fps, cache_dir)
@@ -61,20 +63,22 @@ def chosen_episodes(
         train, val = dataset.select(labels == "train"), dataset.select(labels == held_out)
     splits = {"train": train, "val": val, "full": dataset}
     refuse_unknown([split := split or ("train" if len(train) else "full")], splits, "split")
-    return splits[split]
+    if not remove_discarded:
+        return splits[split]
+    return splits[split].select([not episode.recording.discarded for episode in splits[split]])
 
 # %% ../../../nbs/lib/stages/samples/windows.ipynb #89d7ef7b
 def _statistics(
-    stats: Any, training: Dataset, keys: Sequence[str], width: int, fps: float | None, cache_dir: Any
+    stats: Any, training: Dataset, keys: Sequence[str], width: int, reading: dict[str, Any]
 ) -> Normaliser | Dataset:
-    "The percentiles, or the episodes to measure them on."
+    "The percentiles, or the episodes to measure them on. `reading` has the options for another dataset."
     if isinstance(stats, dict) and "root" not in stats:
         return Normaliser.supplied(stats, keys, width, "supplied")
-    if isinstance(stats, str | os.PathLike) and (path := input_path(stats, cache_dir)).is_file():
+    if isinstance(stats, str | os.PathLike) and (path := input_path(stats, reading["cache_dir"])).is_file():
         return Normaliser.supplied(read_json(path), keys, width, f"supplied in {path.name}")
     if stats is not None:  # a root, or the settings that choose its episodes
         given = stats if isinstance(stats, dict) else {"root": stats, "split": "train"}
-        training = chosen_episodes(**{"fps": fps, "cache_dir": cache_dir} | given)
+        training = chosen_episodes(**reading | given)
     if not len(training):
         raise ParameterError(f"{training.name} has no training episodes. Give stats: a file, or the training dataset.")
     return training
@@ -108,10 +112,18 @@ class ActionWindows(torch.utils.data.Dataset[Item]):
         name: str = "",
         fps: float | None = None,
         cache_dir: PathParameter | None = None,
+        remove_discarded: bool = True,
     ) -> None:
         whole = _opened(root, fps, cache_dir)
-        if not len(dataset := chosen_episodes(whole, split, val_fraction, seed)):
+        in_split = chosen_episodes(whole, split, val_fraction, seed, remove_discarded=False)
+        if not len(in_split):
             raise ParameterError(f"{whole.name} declares no {split} split. Give a val_fraction, or use the split full.")
+        dataset = chosen_episodes(in_split, "full", remove_discarded=remove_discarded)
+        if not len(dataset):
+            raise ParameterError(
+                f"All episodes of this split of {whole.name} are discarded. Set remove_discarded=False."
+            )
+        self.discarded = len(in_split) - len(dataset)  # episodes that were left out
         self.dataset = dataset.with_index()
         self.chunk_length = chunk_length
         self.max_action_dim = max_action_dim
@@ -134,8 +146,9 @@ class ActionWindows(torch.utils.data.Dataset[Item]):
         self._starts = list(accumulate((max(0, len(episode) - chunk_length) for episode in dataset), initial=0))
         if not len(self):
             raise ParameterError(f"No episode of {whole.name} has the {chunk_length + 1} frames that a window needs.")
-        training = chosen_episodes(whole, "train", val_fraction, seed)
-        self._statistics = _statistics(stats, training, self.action_keys, self.raw_action_dim, fps, cache_dir)
+        training = chosen_episodes(whole, "train", val_fraction, seed, remove_discarded=remove_discarded)
+        reading = {"fps": fps, "cache_dir": cache_dir, "remove_discarded": remove_discarded}
+        self._statistics = _statistics(stats, training, self.action_keys, self.raw_action_dim, reading)
         self._default_mode = mode
         sequence_plan(mode, chunk_length)
 
