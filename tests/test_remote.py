@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import s3fs
-from helpers import REAL_DATA, VERSIONS, assert_holds, contents, dataset_in, numbers_of, with_dropouts
+from helpers import REAL_DATA, VERSIONS, assert_holds, contents, dataset_in, editing, numbers_of, with_dropouts
 from jobs import last_line, run_job
 from rlds_data import numbered_droid, numbered_rlds
 from s3 import KEY, SECRET, s3_server
@@ -17,7 +17,7 @@ from tiny_models import tiny_sentence_model
 
 import robonb as rb
 from robonb.core import mirror
-from robonb.core.remote import input_path
+from robonb.core.remote import afresh, input_path
 from robonb.demo.numbered import numbered_dataset, read_numbers
 from robonb.demo.teleop import teleop_demo
 from robonb.demo.wan import tiny_wan
@@ -169,6 +169,51 @@ def test_a_change_in_the_bucket_is_noticed_and_force_download_follows_it(s3, tmp
     assert_holds(rb.convert(url, "out", force_download=True), numbers_of([12, 9], 500))
     s3.log.clear()
     assert rb.check(url, force_download=True).ok and not s3.downloads()
+
+
+@pytest.mark.parametrize("name", ["samples", "oxe", "latents"])
+def test_a_job_lists_its_url_afresh_and_fetches_only_what_changed(s3, tmp_path, name):
+    root = numbered_dataset(tmp_path / "monday", [17, 17])
+    url, wan, text = s3.put(root), tiny_wan(tmp_path / "wan"), tiny_sentence_model(tmp_path / "text")
+    episodes_used = {
+        "samples": lambda out: rb.export_samples(dataset_path=url, output_dir=out, model_mode="policy").written,
+        "oxe": lambda out: len(rb.export_oxe(url, "monday", out, text_model=text)),
+        "latents": lambda out: rb.encode_latents(url, out, model=wan, height=32, width=32).written,
+    }[name]
+    assert episodes_used("first") == 2
+    with editing(root / "meta/info.json") as info:
+        info["discarded_episode_indices"] = [0]
+    s3.put(root)
+    s3.log.clear()
+    assert episodes_used("second") == 1
+    assert [Path(path).name for path in s3.downloads()] == ["info.json"]
+
+
+def test_a_job_lists_each_place_once_and_forgets_what_is_gone(s3, tmp_path):
+    url = s3.put(numbered_droid(tmp_path / "data", [30, 30]).parents[1])
+    assert len(rb.prepare_droid(url, None, "first", batch_size=1024, image_size=8).loader) == 40
+    s3.put(numbered_droid(tmp_path / "new/data", [30, 30, 30]).parents[1])
+    s3.log.clear()
+    assert len(rb.prepare_droid(url, None, "second", batch_size=1024, image_size=8).loader) == 60
+    assert len([path for _, path, _ in s3.log if "list-type" in path]) == 1
+    for day in ("monday", "tuesday"):
+        s3.client.put_object(Bucket="private", Key=f"days/{day}/meta/info.json", Body=b"{}")
+    input_path("s3://private/days")
+    s3.client.delete_object(Bucket="private", Key="days/monday/meta/info.json")
+    with afresh():
+        assert os.listdir(input_path("s3://private/days")) == ["tuesday"]
+
+
+def test_a_job_fetches_a_web_file_again_only_if_its_etag_changed(s3):
+    s3.client.put_object(Bucket="public", Key="segments.csv", Body=b"first", ACL="public-read")
+    url = f"{s3.url}/public/segments.csv"
+    assert input_path(url).read_text() == "first"
+    with afresh():
+        assert input_path(url).read_text() == "first" and len(s3.downloads(".csv")) == 1
+    s3.client.put_object(Bucket="public", Key="segments.csv", Body=b"other", ACL="public-read")
+    assert input_path(url).read_text() == "first"
+    with afresh():
+        assert input_path(url).read_text() == "other"
 
 
 def test_what_is_missing_or_too_large_is_named(s3, tmp_path, monkeypatch):

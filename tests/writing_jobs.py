@@ -9,6 +9,7 @@ from rlds_data import numbered_droid
 from tiny_models import tiny_sentence_model
 
 import robonb as rb
+from robonb.core.manifest import MANIFEST, unchanged_files
 from robonb.demo.wan import tiny_wan
 
 NAMES = ["clean", "to_lerobot", "to_rlds", "droid", "oxe", "latents", "samples"]
@@ -45,6 +46,8 @@ def job(name, inputs, output, **options):
 def outcome(output):
     """A digest by file. Latents depend on their batch in the last bit, and `datasets` records a random fingerprint."""
     found = {name: digest for name, digest in contents(output).items() if not name.endswith(("lock", "state.json"))}
+    for name in [name for name in found if name.endswith(MANIFEST)]:  # it holds checksums of those two
+        found[name] = tuple(sorted(unchanged_files(Path(output, name).parent)))
     latents = {name: torch.load(Path(output, name))["latent"].float() for name in found if name.endswith(".pth")}
     return {name: digest for name, digest in found.items() if name not in latents}, latents
 

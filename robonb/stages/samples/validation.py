@@ -78,7 +78,9 @@ def require_unseen(node: Node, training: Sequence[Node]) -> None:
     "Raise if a node has an episode that one of the `training` nodes has too."
     own = {recorded_as(episode): episode for episode in chosen_episodes(**episodes_spec(node))}
     for other in training:
-        trained_on = chosen_episodes(**episodes_spec(other) | {"remove_discarded": False})  # it may have kept them
+        spec = episodes_spec(other)
+        spec["remove_discarded"] = False  # a model may have been trained before they were discarded
+        trained_on = chosen_episodes(**spec)
         for key in own.keys() & set(map(recorded_as, trained_on)):
             raise ParameterError(
                 f"The config trains on episode {own[key].episode_index}, so that is no validation data. Both need "
