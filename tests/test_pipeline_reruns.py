@@ -14,7 +14,7 @@ from writing_jobs import job, make_inputs
 import robonb as rb
 from robonb.core.manifest import unchanged_files, write_manifest
 from robonb.demo.numbered import CAMERA, numbered_dataset
-from robonb.stages.latents import pipeline
+from robonb.stages.latents import pipeline, update
 from robonb.stages.oxe import export as oxe_export
 from robonb.stages.samples import export as samples_export
 from robonb.stages.source_key import source_key
@@ -159,6 +159,15 @@ def test_an_outdated_copy_stays_until_its_successor_is_encoded(tmp_path, encode)
     moved = {path.name for path in set_aside(tmp_path)}
     assert "notes.txt" in moved and not [name for name in moved if name.endswith(".pth")]
     assert ".removed-" in result.summary() and not list(tmp_path.glob(".*")) and encode(root, output).written == 0
+
+
+def test_a_stopped_camera_goes_on_after_another_was_encoded(tmp_path, encode, monkeypatch):
+    root = numbered_dataset(tmp_path / "in", [20, 20], cameras=[CAMERA, "observation.images.wrist"])
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(update, "_place_empty_embedding", lambda *_: 1 / 0)
+        encode(root, cameras="top")
+    assert encode(root, cameras="wrist").written == 2 and encode(root).written == 0
+    assert len(as_the_trainer_reads(root, [CAMERA], 12)) == 2 and not list(root.rglob("*.partial"))
 
 
 def test_action_config_keeps_the_files_mode_and_its_proof(tmp_path, encode):

@@ -126,7 +126,7 @@ def test_a_rerun_keeps_stored_samples_right(stored):
 
 @pytest.mark.parametrize("source", ["cleaned_v21", "rlds/toy"])
 def test_a_stopped_export_of_clips_goes_on(stored, source):
-    """Clips of RLDS are kept. Those of LeRobot also depend on metadata that was not recorded, so they are made again."""
+    """Clips of RLDS are kept. Those of LeRobot depend on metadata that was not recorded, and are made again."""
     from tiny_models import tiny_sentence_model
 
     folder, model = stored / "robometer/oxe_toy", tiny_sentence_model(stored / "model")

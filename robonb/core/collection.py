@@ -102,6 +102,9 @@ def _finish_publishing(folder: Path, journal: Path, aside: SetAside) -> None:
     _remove_empty_folders(folder, plan["obsolete"])
     remove_temporaries(folder.glob(".*"))
     write_manifest(folder, {*ours, RECORD})
+    if plan["keep_work"]:
+        journal.unlink()
+        return
     for finished in journal.parent.glob("*/"):
         shutil.rmtree(finished)
     shutil.rmtree(journal.parent)
@@ -132,11 +135,14 @@ class Collection:
         names = (name for name in walk_files(self.folder) if not name.startswith(self.journal.parent.name))
         return [name for name in names if is_own(name) or is_temporary(name)]
 
-    def publish(self, new: Sequence[str], obsolete: Iterable[str], outcome: Mapping[str, Any]) -> None:
-        "Remove the `obsolete` files, and move the `new` ones in from `work`, in order."
+    def publish(
+        self, new: Sequence[str], obsolete: Iterable[str], outcome: Mapping[str, Any], keep_work: bool = False
+    ) -> None:
+        "Remove the `obsolete` files, and move the `new` ones in from `work`, in order. Other work goes, unless it is kept."
         write_json(self.work / RECORD, {**self.record, "outcome": outcome})
         work = self.work.relative_to(self.journal.parent).as_posix()
-        write_json(self.journal, {"work": work, "new": new, "obsolete": sorted(set(obsolete) - set(new))})
+        obsolete = sorted(set(obsolete) - set(new))
+        write_json(self.journal, {"work": work, "new": new, "obsolete": obsolete, "keep_work": keep_work})
         _finish_publishing(self.folder, self.journal, self.aside)
 
 # %% ../../nbs/lib/core/collection.ipynb #d39625b1

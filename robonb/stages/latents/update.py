@@ -113,5 +113,6 @@ def update_latents(
             obsolete.append(name)
         elif int(found[1]) in discarded:
             latents.aside.move(latents.folder / name, name)
-    latents.publish([file.name for file in new], obsolete, outcome)
+    stopped_cameras = {path.name for path in work.glob("chunk-*/*")} - {file.camera for file in plan.files}
+    latents.publish([file.name for file in new], obsolete, outcome, keep_work=bool(stopped_cameras))
     return len(missing)
