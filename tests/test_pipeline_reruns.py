@@ -53,6 +53,7 @@ OTHER_SETTINGS = {
 A_FILE = {"droid": "*ranges.json", "oxe": "*.mp4", "latents": "*.pth", "samples": "action.npy"}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", OTHER_SETTINGS)
 def test_overwrite_deletes_only_our_unchanged_files(inputs, tmp_path, capsys, name):
     job(name, inputs, output := tmp_path / "out")

@@ -138,7 +138,7 @@ class Collection:
     def publish(
         self, new: Sequence[str], obsolete: Iterable[str], outcome: Mapping[str, Any], keep_work: bool = False
     ) -> None:
-        "Remove the `obsolete` files, and move the `new` ones in from `work`, in order. Other work goes, unless it is kept."
+        "Remove the `obsolete` files, and move the `new` ones in from `work`, in order."
         write_json(self.work / RECORD, {**self.record, "outcome": outcome})
         work = self.work.relative_to(self.journal.parent).as_posix()
         obsolete = sorted(set(obsolete) - set(new))
