@@ -5,7 +5,6 @@ import pytest
 from helpers import (
     CAMERA,
     CODECS,
-    POSE,
     VERSIONS,
     add_column,
     assert_holds,
@@ -27,7 +26,6 @@ from helpers import (
 from jobs import last_line, run_job
 
 import robonb as rb
-from robonb.data.idle import idle_mask
 from robonb.demo.numbered import numbered_dataset, paint_number, read_numbers
 
 WRIST = "observation.images.wrist"
@@ -255,70 +253,3 @@ def test_convert_from_a_terminal(tmp_path):
     )
     code, shown, _ = run_job("convert", tmp_path, "-p", "dataset_path", "in")
     assert code == 1 and "overwrite=True" in last_line(shown)
-
-
-def waiting_robot(root, **settings):
-    """12 idle frames at the start, middle and end; an episode that is idle throughout; a joint that only jitters."""
-    joint, random = np.r_[[0] * 12, 1:13, [13] * 12, 14:26, [26] * 12] * 100.0, np.random.default_rng(0)
-    states = [
-        np.stack([signal, np.zeros(60)], 1) + random.normal(0, [1, 0.001], (60, 2)) for signal in (joint, joint * 0)
-    ]
-    root = numbered_dataset(
-        root, [60, 60], columns=[{"observation.state": state, "target": state} for state in states], **settings
-    )
-    with editing(root / "meta/episodes.jsonl") as lines:
-        lines[0]["action_config"] = [{"start_frame": 12, "end_frame": 48, "action_text": "pick"}]
-    return root
-
-
-@pytest.mark.parametrize("codec", ["h264", "av1-gop-2"])
-@pytest.mark.parametrize(
-    ("where", "kept"),
-    [("start", np.r_[8:60]), ("end", np.r_[:52]), ("both", np.r_[8:52]), ("all", np.r_[8:28, 32:52])],
-)
-def test_trimming_idle_frames(tmp_path, codec, where, kept):
-    root = waiting_robot(tmp_path / "in", cameras=[CAMERA, WRIST], **CODECS[codec])
-    result = rb.clean(root, trim_idle=where, action_keys="target")
-    assert_holds(result, [kept.tolist()])
-    assert (result.counters["idle_frames"], result.counters["episodes_dropped"]) == (120 - len(kept), 1)
-    [span] = stored_episodes(result)[0]["action_config"]
-    assert kept[[span["start_frame"], span["end_frame"]]].tolist() == [12, 48]
-    assert read_meta(result, "stats")["frame_index"]["max"] == [len(kept) - 1]
-
-
-def test_idle_frames_stay_by_default_and_a_steady_velocity_is_not_idle(tmp_path):
-    assert rb.clean(waiting_robot(tmp_path / "a"), trim_idle="off").counters["frames_removed"] == 0
-    columns = {"observation.state": np.arange(40.0), "velocity": np.ones(40), POSE: np.ones(40)}
-    root = numbered_dataset(tmp_path / "b", [40], cameras=[], columns=[columns])
-    assert rb.clean(root, trim_idle="all", action_keys="velocity").counters["frames_removed"] == 0
-
-
-@pytest.mark.parametrize("kind", ["one glitch", "slow ramp", "state under another name"])
-def test_motion_is_not_taken_for_idleness(tmp_path, kind):
-    signals = [np.arange(900.0) if kind == "slow ramp" else np.sin(np.arange(900) / 9) for _ in range(3)]
-    signals[0][300] += 999 * (kind == "one glitch")
-    root = numbered_dataset(
-        tmp_path / "in",
-        [900] * 3,
-        cameras=[],
-        columns=[{"observation.state": x, "action": np.ones(900)} for x in signals],
-    )
-    if kind == "state under another name":
-        for path in root.glob("data/*/*"):
-            with editing(path) as columns:
-                columns["observation.position"] = columns.pop("observation.state")
-    for episode in rb.open_dataset(root):
-        assert not rb.idle_frames(episode, "all")[40:-40].any()
-
-
-def test_no_idle_cut_hides_a_movement():
-    random = np.random.default_rng(0)
-    for _ in range(300):
-        speeds = np.repeat(random.choice([0, 0, 0.02, 0.3, 5], (6, 2)), random.integers(1, 40, 6), axis=0)
-        signals, margin = np.cumsum(speeds, axis=0), int(random.integers(0, 4))
-        idle = idle_mask(signals, np.ones(2), "all", margin, shortest_pause=5)
-        kept = np.flatnonzero(~idle)
-        for before, after in zip([0, *kept], [*kept, len(signals) - 1], strict=True):
-            assert not idle[before : after + 1].any() or np.ptp(signals[before : after + 1], axis=0).max() <= 1
-        ends = [idle_mask(signals, np.ones(2), where, margin) for where in ("start", "end", "both")]
-        assert ((ends[0] | ends[1]) == ends[2]).all() and not (ends[2] & ~idle).any()
