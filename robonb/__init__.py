@@ -16,11 +16,13 @@ _EXPORTS = {
     "data.dataset": ["Dataset"],
     "data.episode": ["Episode"],
     "data.idle": ["idle_frames"],
-    "data.merge": ["concat"],
     "data.stale": ["stale_frames", "stale_mask"],
-    "formats.io": ["open_dataset", "write_dataset"],
+    "formats.arrays": ["from_episodes"],
+    "formats.io": ["concat", "open_dataset", "write_dataset"],
+    "media.transforms": ["Crop", "Flip", "Resize", "Rotate", "SwapRedBlue"],
     "stages.check": ["check"],
     "stages.clean": ["clean"],
+    "stages.compare": ["compare"],
     "stages.convert": ["convert"],
     "stages.droid.loader": ["DroidLoader"],
     "stages.droid.prepare": ["prepare_droid"],
@@ -47,13 +49,20 @@ if TYPE_CHECKING:
     from .data.dataset import Dataset as Dataset
     from .data.episode import Episode as Episode
     from .data.idle import idle_frames as idle_frames
-    from .data.merge import concat as concat
     from .data.stale import stale_frames as stale_frames
     from .data.stale import stale_mask as stale_mask
+    from .formats.arrays import from_episodes as from_episodes
+    from .formats.io import concat as concat
     from .formats.io import open_dataset as open_dataset
     from .formats.io import write_dataset as write_dataset
+    from .media.transforms import Crop as Crop
+    from .media.transforms import Flip as Flip
+    from .media.transforms import Resize as Resize
+    from .media.transforms import Rotate as Rotate
+    from .media.transforms import SwapRedBlue as SwapRedBlue
     from .stages.check import check as check
     from .stages.clean import clean as clean
+    from .stages.compare import compare as compare
     from .stages.convert import convert as convert
     from .stages.droid.loader import DroidLoader as DroidLoader
     from .stages.droid.prepare import prepare_droid as prepare_droid

@@ -106,7 +106,7 @@ def test_resampling_keeps_the_distance_that_delta_actions_cover(tmp_path):
         [episode], rows = rb.open_dataset(result), view[0].rows
         assert_holds(result, [rows.tolist()])
         groups = np.split(kept, np.searchsorted(kept, rows[1:]))
-        assert all(np.ptp(group) == len(group) - 1 < view[0].stride for group in groups)
+        assert all(np.ptp(group) == len(group) - 1 < dataset.fps / view.fps for group in groups)
         assert np.allclose(
             episode["delta"], [[columns["delta"][group, 0].sum(), columns["delta"][group[-1], 1]] for group in groups]
         )
@@ -232,7 +232,6 @@ def test_a_clip_already_in_the_codec_is_copied(tmp_path):
         ({"val_fraction": 20}, "between 0 and 1"),
         ({"val_fraction": 0.2, "in_place": True}, "cannot work in place"),
         ({"codec": "vp8"}, "Unknown codec"),
-        ({"height": 49, "width": 65}, "does not take 65x49"),
         ({"height": 100_000}, "from 1 to 8192"),
     ],
 )

@@ -14,6 +14,7 @@ import pytest
 from helpers import (
     CAMERA,
     CODECS,
+    SPLICED,
     VERSIONS,
     add_column,
     assert_holds,
@@ -50,10 +51,13 @@ def test_a_round_trip_through_both_versions_keeps_rows_and_pixels(tmp_path, code
     back = rb.write_dataset(rb.open_dataset(packed), tmp_path / "back", "v2.1")
     for result in (packed, back):
         assert_holds(result, numbers_of([7, 11, 13, 25]), ["pick", "place"] * 2)
-        assert not any(result.reencoded_frames)
+    is_safe = codec in SPLICED or codec == "mpeg4"  # the others are re-encoded, once, so that lerobot can seek them
+    assert any(packed.reencoded_frames) != is_safe and not any(back.reencoded_frames)
+    assert is_safe or "would misread after a seek" in str(packed)
     assert stored_rows(back).to_pydict() == stored_rows(source).to_pydict()
     for at in range(4):
-        assert np.array_equal(decode_all(video_path(source, at))[0], decode_all(video_path(back.path, at))[0])
+        before, after = (decode_all(video_path(root, at))[0].astype(int) for root in (source, back.path))
+        assert np.abs(before - after).mean() <= (0 if is_safe else 2)
 
 
 def test_random_views_hold_the_right_frames(tmp_path):
@@ -266,7 +270,7 @@ def test_audio_is_kept_in_copied_files_and_named_where_it_is_lost(tmp_path):
     view = rb.open_dataset(root).drop_frames(lambda episode: episode["index"] == 12)
     result = rb.write_dataset(view, in_place=True)
     assert_holds(root, [range(9), [1000, 1001, 1002, *range(1004, 1009)]])
-    assert result.notes[0] == "Audio is left out of videos that are cut or packed (in episode 1)"
+    assert result.notes[0] == "Audio is left out of videos that are cut, encoded or packed (in episode 1)"
     for folder, at in [(root, 0), (result.removed_path, 1)]:
         name = str(video_path(folder, at).relative_to(folder))
         assert contents(folder)[name] == before[name]
@@ -364,7 +368,8 @@ def test_a_script_needs_no_main_guard_and_loads_no_heavy_library(tmp_path):
         (lambda ds: ds[0]["actions"], "Did you mean 'action'"),
         (lambda ds: ds[0].frames("wrist"), "Unknown camera"),
         (lambda ds: ds[0].frames("top", [12]), "no frame 12"),
-        (lambda ds: rb.write_dataset(ds, in_place="false"), "must be True or False"),
+        (lambda ds: rb.write_dataset(ds, in_place="false"), "Give an output_path"),
+        (lambda ds: rb.write_dataset(ds, in_place="perhaps"), "in_place: Input should be a valid boolean"),
     ],
 )
 def test_misuse_is_explained(tmp_path, edit, message):

@@ -9,9 +9,11 @@ import ast
 import functools
 import inspect
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, ParamSpec, TypeVar, Union, get_args, get_origin
@@ -76,7 +78,9 @@ PathParameter = Annotated[str | os.PathLike[str], Before(_path_text)]
 PathsParameter = Annotated[list[PathParameter] | PathParameter, Before(_path_text)]
 Names = Annotated[Sequence[str], Before(_names)]
 Count = Annotated[int, Before(_count)]
-ImageSize = Annotated[tuple[Count, Count] | None, Before(lambda size: (size, size) if isinstance(size, int) else size)]
+ImageSize = Annotated[
+    tuple[Count, Count] | None, Before(lambda size: (size, size) if isinstance(size, Integral) else size)
+]
 
 # %% ../../nbs/lib/core/parameters.ipynb #a72926ea
 def _fits(value: Any, annotation: Any) -> bool:
@@ -108,16 +112,27 @@ def _converted(value: Any, parameter: inspect.Parameter) -> Any:
         raise ParameterError(f"{parameter.name}: {reason}.") from None
 
 # %% ../../nbs/lib/core/parameters.ipynb #69e39823
+def _example(function: Callable[..., Any]) -> str:
+    "The first call that a function's docstring shows."
+    found = re.search(r">>> (.*)", function.__doc__ or "")
+    return f" For example: {found[1]}" if found else ""
+
+
 def checked(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
     "Convert arguments to their annotated types, or raise a `ParameterError` that names the argument."
     signature = inspect.signature(function)
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in signature.parameters.values())
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
-        refuse_unknown(kwargs, signature.parameters)
-        bound = signature.bind(*args, **kwargs)
-        for name, value in bound.arguments.items():
-            bound.arguments[name] = _converted(value, signature.parameters[name])
+        refuse_unknown(() if takes_any else kwargs, signature.parameters)
+        try:
+            bound = signature.bind(*args, **kwargs)
+            for name, value in bound.arguments.items():
+                bound.arguments[name] = _converted(value, signature.parameters[name])
+        except (TypeError, ParameterError) as error:
+            reason = str(error) if isinstance(error, ParameterError) else f"{function.__name__}: {error}."
+            raise ParameterError(reason + _example(function)) from None
         with naming_extras():
             return function(*bound.args, **bound.kwargs)
 

@@ -2,8 +2,9 @@
 
 # %% auto #0
 __all__ = ['Feature', 'Features', 'BOOKKEEPING', 'STATE', 'ACTION', 'CAMERA_DTYPES', 'NUMERIC_DTYPES', 'plain', 'numpy_dtype',
-           'unnest', 'nest', 'to_numpy', 'side_by_side', 'from_numpy', 'is_numeric', 'is_map', 'signal_columns',
-           'dimension_names', 'modality_camera', 'camera_names', 'short_name', 'colour_cameras', 'picture_shape']
+           'unnest', 'nest', 'to_numpy', 'with_columns', 'side_by_side', 'from_numpy', 'is_numeric', 'is_text',
+           'is_map', 'row_bytes', 'signal_columns', 'dimension_names', 'joint_names', 'modality_camera', 'camera_names',
+           'short_name', 'colour_cameras', 'picture_shape', 'with_picture_size']
 
 # %% ../../nbs/lib/data/columns.ipynb #a39d6bf2
 import math
@@ -20,7 +21,10 @@ from ..media.ranges import Array
 Feature = dict[str, Any]  # dtype, shape and names, as in LeRobot's info.json
 Features = Mapping[str, Feature]
 
-BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+BOOKKEEPING: Features = {
+    name: {"dtype": "float32" if name == "timestamp" else "int64", "shape": [1], "names": None}
+    for name in ("timestamp", "frame_index", "episode_index", "index", "task_index")
+}
 STATE, ACTION = "observation.state", "action"
 CAMERA_DTYPES = ("video", "image")
 NUMERIC_DTYPES = frozenset(
@@ -89,6 +93,13 @@ def to_numpy(column: pa.Array | pa.ChunkedArray) -> Array:
     return _flat_numpy(values).reshape(len(column), *shape)
 
 
+def with_columns(table: pa.Table, columns: Mapping[str, pa.Array | pa.ChunkedArray]) -> pa.Table:
+    "A table with some of its columns replaced."
+    for name, column in columns.items():
+        table = table.set_column(table.column_names.index(name), name, column)
+    return table
+
+
 def side_by_side(columns: Iterable[pa.Array | pa.ChunkedArray], dtype: DTypeLike) -> Array:
     "Numeric columns as one `[frames, dimensions]`."
     return np.hstack([to_numpy(column).reshape(len(column), -1) for column in columns], dtype=dtype, casting="unsafe")
@@ -104,9 +115,21 @@ def is_numeric(feature: Feature) -> bool:
     return feature["dtype"] in NUMERIC_DTYPES and -1 not in feature["shape"]
 
 
+def is_text(feature: Feature) -> bool:
+    "Whether a feature is one text for each row."
+    return bool(feature["dtype"] == "string" and feature["shape"] == [1])
+
+
 def is_map(feature: Feature) -> bool:
     "Whether a numeric feature is too large to be joints: a depth map, say, or a point cloud."
     return is_numeric(feature) and math.prod(feature["shape"]) > 4096
+
+
+def row_bytes(features: Features) -> float:
+    "Roughly how much room a row takes in a table: four bytes a number, and a byte for each pixel of an image."
+    sizes = {name: abs(math.prod(feature["shape"])) for name, feature in features.items()}
+    weights = {"video": 0, "image": 1 / 3}
+    return float(sum(sizes[name] * weights.get(feature["dtype"], 4) for name, feature in features.items()))
 
 
 def signal_columns(features: Features) -> list[str]:
@@ -125,6 +148,12 @@ def dimension_names(feature: Feature) -> list[str]:
         return [] if names is None else [str(names)]
 
     return flatten(feature.get("names"))
+
+
+def joint_names(feature: Feature) -> list[str]:
+    "The same, but empty unless there is one name for each dimension."
+    names = dimension_names(feature)
+    return names if len(names) == math.prod(feature["shape"]) else []
 
 # %% ../../nbs/lib/data/columns.ipynb #39fc74ae
 def modality_camera(name: str, view: Mapping[str, Any]) -> str:
@@ -151,3 +180,13 @@ def picture_shape(feature: Feature) -> tuple[int, ...]:
     "A camera's height, width and channels."
     shape = tuple(feature["shape"])
     return (*shape[1:], shape[0]) if len(shape) == 3 and shape[0] <= 4 < shape[2] else shape
+
+
+def with_picture_size(feature: Feature, height: int, width: int) -> Feature:
+    "A camera's feature with this size, and with the axis names from which lerobot tells its layout."
+    declared, names = picture_shape(feature), dimension_names(feature)
+    channels = 1 if declared[2:] == (1,) or len(declared) == 2 else 3
+    if len(names) == 3 and names[0].startswith("channel") and tuple(feature["shape"]) != declared:
+        return {**feature, "shape": [channels, height, width]}
+    names = names if len(names) == 3 and names[2] in ("channel", "channels") else ["height", "width", "channels"]
+    return {**feature, "shape": [height, width, channels], "names": names}

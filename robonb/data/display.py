@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ..core.errors import counted, some, summarise
 from ..core.markup import Html, facts
 from .columns import BOOKKEEPING, CAMERA_DTYPES, Feature, Features, picture_shape, short_name
+from .lazy import is_lazy
 
 if TYPE_CHECKING:
     from robonb.data.dataset import Dataset
@@ -59,10 +60,10 @@ def _extent(frames: int, fps: float | None) -> str:
 # %% ../../nbs/lib/data/display.ipynb #77dbf3aa
 def describe_dataset(dataset: "Dataset", read: bool = False) -> Html:
     "A dataset in a few lines. A lazy one's frames and tasks are counted only if it may be `read`."
-    read = read or not dataset.is_lazy
+    read = read or not is_lazy(dataset)
     episodes = list(dataset) if read else []
     tasks = Counter(task for episode in episodes for task in episode.tasks)
-    discarded = sum(episode.recording.discarded for episode in episodes)
+    discarded = sum(episode.discarded for episode in episodes)
     rate = f" at {dataset.fps:g} fps" if dataset.fps else ""
     extent = f", {_extent(dataset.total_frames, dataset.fps)}" if read else rate
     return facts(
@@ -88,7 +89,9 @@ def describe_episode(episode: "Episode", contents: bool = True) -> Html:
         {
             "task": some(episode.tasks),
             **(_contents(episode.features) if contents else {}),
-            "discarded": "marked by the operator" if recording.discarded else "",
-            "view": f"leaves out {recording.length - frames:,} of {recording.length:,} frames" if episode.steps else "",
+            "discarded": "marked by the operator" if episode.discarded else "",
+            "view": f"leaves out {recording.length - frames:,} of {recording.length:,} frames"
+            if frames < recording.length
+            else "",
         },
     )

@@ -10,13 +10,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.errors import ParameterError
+from ..core.errors import DamagedError, ParameterError
 from .episode import Episode
 from ..media.ranges import Array
 
 # %% ../../nbs/lib/data/episodes_table.ipynb #6375b427
 def _single_values(episode: Episode) -> dict[str, Any]:
-    stored = episode.recording.metadata
+    try:
+        stored = episode.metadata
+    except DamagedError:  # an annotation that cannot follow a cut must not hide the table
+        stored = episode.recording.metadata
     return {key: value for key, value in stored.items() if not isinstance(value, list | dict | bytes)}
 
 
@@ -33,7 +36,7 @@ def episodes_table(episodes: Sequence[Episode], fps: float | None) -> pd.DataFra
             "task": [listed[0] if listed else None for listed in tasks],
             "tasks": tasks,
             "split": [episode.split for episode in episodes],
-            "discarded": [episode.recording.discarded for episode in episodes],
+            "discarded": [episode.discarded for episode in episodes],
         }
     )
     if not any(stored := list(map(_single_values, episodes))):

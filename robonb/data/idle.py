@@ -6,8 +6,6 @@ __all__ = ['Where', 'THRESHOLD', 'MARGIN', 'SHORTEST_PAUSE', 'SWITCH_TIME', 'OUT
 
 # %% ../../nbs/lib/data/idle.ipynb #371e3c54
 import math
-import threading
-import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -22,7 +20,7 @@ from .actions import find_action_keys
 from .columns import STATE, Features, dimension_names, is_numeric, side_by_side
 from .episode import Episode, known_rate
 from .lazy import glimpse
-from .source import Origin
+from .peers import ask_peers
 from .stats import describe
 from ..media.ranges import Array, spread
 
@@ -241,22 +239,12 @@ def _measure(episodes: Iterable[Episode], columns: Sequence[str], widths: Sequen
     )
 
 # %% ../../nbs/lib/data/idle.ipynb #2c2d4395
-def _sample(episode: Episode) -> list[Episode]:
-    "The episodes that set the tolerances for `episode`."
-    recordings = episode.recording.origin.recordings
-    return [Episode(recordings[at], episode.features) for at in spread(glimpse(recordings), 200)]
-
-
-_measured: weakref.WeakKeyDictionary[Origin, dict[tuple[str, ...], _Habits]] = weakref.WeakKeyDictionary()
-_lock = threading.Lock()
-
-
 def _habits(episode: Episode, columns: tuple[str, ...]) -> _Habits:
-    with _lock:
-        known = _measured.setdefault(episode.recording.origin, {})
-        if columns not in known:
-            known[columns] = _measure(_sample(episode), columns, _widths(episode.features, columns))
-        return known[columns]
+    def measured(peers: Sequence[Episode]) -> _Habits:
+        sample = [peers[at] for at in spread(glimpse(peer.recording for peer in peers), 200)]
+        return _measure(sample, columns, _widths(episode.features, columns))
+
+    return ask_peers(episode, ("habits", columns), measured)
 
 # %% ../../nbs/lib/data/idle.ipynb #7510c032
 @dataclass(frozen=True)
@@ -299,7 +287,7 @@ def _watch(episode: Episode, threshold: float, action_keys: str | Sequence[str] 
     if not 0 < threshold < 1:
         raise ParameterError("The idle threshold must lie between 0 and 1.")
     features, fps = episode.features, known_rate(episode.fps)
-    actions = find_action_keys(features, episode.recording.origin.modality, action_keys)
+    actions = find_action_keys(features, episode.description.modality, action_keys)
     states = _state_columns(features)
     outcomes = [name for name in OUTCOMES if name in features and is_numeric(features[name])]
     columns = tuple(dict.fromkeys([*actions, *states, *outcomes]))

@@ -4,9 +4,7 @@
 __all__ = ['MAX_SIDE', 'PixelOptions']
 
 # %% ../../nbs/lib/media/pixel_options.ipynb #06954bc0
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
 
 from ..core.errors import ParameterError, refuse_unknown
 from .index import VideoFormat
@@ -30,54 +28,37 @@ class PixelOptions:
 
     reencode: bool = False
     codec: str | None = None
-    height: int | None = None
-    width: int | None = None
-    tuning: tuple[tuple[str, str], ...] = ()  # options of the encoder, for cameras that are stored as images
+    tuning: tuple[tuple[str, str], ...] = ()  # options of the encoder
 
     @classmethod
     def checked(
-        cls,
-        reencode: bool,
-        codec: str | None,
-        size: Sequence[int | None] | None,
-        preset: str | int | None = None,
-        crf: int | None = None,
-        gop: int | None = None,
+        cls, reencode: bool, codec: str | None, preset: str | int | None, crf: int | None, gop: int | None
     ) -> "PixelOptions":
         if codec is not None:
             name = codec.strip().lower().replace(".", "").removeprefix("lib")
             refuse_unknown([codec := _CODEC_NAMES.get(name, codec)], _CODEC_NAMES.values(), "codec")
-        sides = list(size) if isinstance(size, list | tuple) else [None, None] if size is None else []
-        if len(sides) != 2 or not all(
-            side is None or (isinstance(side, Integral) and 0 < int(side) <= MAX_SIDE) for side in sides
-        ):
-            raise ParameterError(f"A size is (height, width), each from 1 to {MAX_SIDE} or None, not {size!r}.")
-        if not (crf is None or 0 <= crf <= 63) or not (gop is None or gop >= 1):
-            raise ParameterError("crf must be from 0 to 63, and gop from 1 up.")
+        if not (crf is None or 0 <= crf <= 63):
+            raise ParameterError("crf must be from 0 to 63.")
         given = {"preset": preset, "crf": crf, "g": gop}
         tuning = tuple((name, str(value).strip().lower()) for name, value in given.items() if value is not None)
-        height, width = (side and int(side) for side in sides)
-        return cls(reencode, codec, height, width, tuning)
-
-    def new_size(self, height: int, width: int) -> tuple[int, int]:
-        "With only one side given, the other keeps the proportions, rounded to the even number that codecs need."
-        scale = self.height / height if self.height else self.width / width if self.width else 1
-        if scale == 1:
-            return self.height or height, self.width or width
-        return self.height or max(2, 2 * round(height * scale / 2)), self.width or max(2, 2 * round(width * scale / 2))
+        return cls(reencode, codec, tuning)
 
     def image_format(self, height: int, width: int) -> VideoFormat:
-        "The video for a camera that is stored as images. Only AV1 has 4:2:0 at an odd size."
-        codec, (height, width) = self.codec or "h264", self.new_size(height, width)
-        return VideoFormat(
-            codec, width, height, "yuv444p" if (height % 2 or width % 2) and codec != "av1" else "yuv420p"
-        )
+        "The video for a camera that is stored as images."
+        return _encodable(VideoFormat(self.codec or "h264", width, height))
 
-    def new_format(self, stored: VideoFormat) -> VideoFormat:
-        height, width = self.new_size(stored.height, stored.width)
+    def new_format(self, stored: VideoFormat, height: int, width: int) -> VideoFormat:
+        "The video for pictures of this size that come from a `stored` one."
+        new = replace(stored, height=height, width=width)
         as_asked = stored.codec == self.codec and stored.pix_fmt in ("yuv420p", "yuvj420p")
-        if not self.codec or as_asked or stored.pix_fmt.startswith("gray1"):
-            return replace(stored, height=height, width=width)
-        # Plain 8-bit 4:2:0 in limited range, which every decoder takes. Matrix 0 would mean RGB.
-        plain = replace(stored, pix_fmt="yuv420p", color_range=1, colorspace=stored.colorspace or 2)
-        return replace(plain, codec=self.codec, height=height, width=width)
+        if self.codec and not as_asked and not stored.pix_fmt.startswith("gray1"):
+            # Plain 8-bit 4:2:0 in limited range, which every decoder takes. Matrix 0 would mean RGB.
+            new = replace(new, codec=self.codec, pix_fmt="yuv420p", color_range=1, colorspace=stored.colorspace or 2)
+        return stored if new == stored else _encodable(new)
+
+
+def _encodable(format: VideoFormat) -> VideoFormat:
+    "H.264 and HEVC have no 4:2:0 at an odd size."
+    if (format.height % 2 or format.width % 2) and format.codec in ("h264", "hevc"):
+        return replace(format, pix_fmt=format.pix_fmt.replace("420", "444").replace("422", "444"))
+    return format

@@ -11,9 +11,9 @@ from ..core.errors import OutputError, ParameterError
 from ..core.parameters import Count, PathParameter, checked
 from ..core.remote import fetch, input_path
 from ..core.storage import PathLike, local_path, write_json
-from ..formats.io import rlds_folder
 from ..formats.lerobot.check_all import inspect_lerobot
 from ..formats.lerobot.layout import INFO
+from ..formats.registry import LEROBOT, RLDS
 from .check_findings import findings_of, fixing_call, verdicts_of
 from .check_report import CheckResult
 
@@ -44,7 +44,7 @@ def check(
         raise ParameterError(f"There is no folder {root}.")
     report = None if json_path is None else _report_file(json_path, root)
 
-    if version := rlds_folder(root):
+    if version := RLDS.find(root) if not LEROBOT.find(root) else None:
         from robonb.formats.rlds.check import inspect_rlds  # it needs the rlds extra
 
         found = inspect_rlds(version, split, deep, num_workers, executor)

@@ -40,7 +40,7 @@ def fixing_call(found: Inspection, defects: Sequence[Defect] = (), version: str 
     stem = version.replace(".", "") if version else "fixed"
     written_as = version or found.origin.format
     suffixes = itertools.chain([stem], (f"{stem}{count}" for count in itertools.count(2)))
-    free = next(path for suffix in suffixes if not (path := beside(found.root, suffix, written_as)).exists())
+    free = next(path for suffix in suffixes if not (path := beside(found.origin, suffix, written_as)).exists())
     arguments = [repr(as_given(found.root)), repr(str(free))]
     arguments += (
         [f"format={version!r}"] * bool(version) + found.opening + ["fps=..."] * bool(version and not found.origin.fps)

@@ -5,26 +5,27 @@ __all__ = ['clean']
 
 # %% ../../nbs/lib/stages/clean.ipynb #06954bc0
 from collections.abc import Sequence
-from concurrent.futures import Executor
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 
-from ..core.cluster import on_cluster
+from ..core.context import Context, public
 from ..core.errors import DamagedError, RobonbError, some
 from ..core.parallel import parallel_map
-from ..core.parameters import Before, Count, Names, PathParameter, PathsParameter, checked
+from ..core.parameters import Before, Names, PathParameter, PathsParameter
 from ..data.dataset import Dataset
-from ..data.edits import Detector, detect
+from ..data.edits.cuts import Detector, detect
 from ..data.episode import Episode, known_rate
+from ..data.history import recorded_as
 from ..data.idle import MARGIN, THRESHOLD, Where, idle_frames
-from ..data.merge import concat
-from ..data.stale import POSE_COLUMN, read_poses, stale_mask, zero_rows
-from ..formats.destination import beside, choose_destination
-from ..formats.io import output_format, write_dataset
+from ..data.lazy import prepared
+from ..data.stale import POSE_COLUMN, is_tracked, read_poses, stale_mask, zero_rows
+from ..formats.destination import beside
+from ..formats.io import concat, writer_for
+from ..formats.registry import output_format
+from ..formats.writer import Writing
 from ..media.ranges import Array
 from .clean_report import CleanResult, Judged, Reason
 from .inputs import open_inputs
@@ -41,16 +42,14 @@ class _StaleRule:
         reasons = np.select([stale & zero, stale, zero], [Reason.ZERO, Reason.FROZEN, Reason.PLANNER], Reason.KEPT)
         return reasons.astype(np.uint8)
 
-    def why_not(self, dataset: Dataset) -> str | None:
-        "Why the rule cannot judge a recording, if it cannot."
-        if self.pose_column not in dataset.features:
-            similar = [name for name in dataset.features if "pose" in name.lower()]
+    def why_not(self, episode: Episode) -> str | None:
+        "Why the rule cannot judge an episode, if it cannot."
+        if self.pose_column not in episode:
+            similar = [name for name in episode.features if "pose" in name.lower()]
             return f"it has no column {self.pose_column}" + (f" (it has {some(similar)})" if similar else "")
-        for episode in dataset:
-            with suppress(DamagedError):  # the writer reports it, if the episode is wanted
-                if not zero_rows(read_poses(episode, self.pose_column, False)[0]).all():
-                    return None
-        return f"{self.pose_column} is zero throughout, so no tracker was in use"
+        if not is_tracked(episode, self.pose_column):
+            return f"{self.pose_column} is zero throughout, so no tracker was in use"
+        return None
 
 # %% ../../nbs/lib/stages/clean.ipynb #7229e622
 def _with_rules(
@@ -58,24 +57,24 @@ def _with_rules(
 ) -> tuple[list[tuple[Episode, _StaleRule | None]], list[str]]:
     "Each episode with the rule that holds for it, and why an input has none."
     work, remarks = list[tuple[Episode, _StaleRule | None]](), []
-    for dataset in inputs:
-        if why_not := rule and rule.why_not(dataset):
-            remarks.append(f"Nothing in {dataset.name} was judged stale: {why_not}")
-        work += [(episode, None if why_not else rule) for episode in dataset]
-    return work, remarks
+    for episode in (episode for dataset in inputs for episode in dataset):
+        if why_not := rule and rule.why_not(episode):
+            remarks.append(f"Nothing in {recorded_as(episode.recording).source} was judged stale: {why_not}")
+        work.append((episode, None if why_not else rule))
+    return work, list(dict.fromkeys(remarks))
 
 
 def _judge(episode: Episode, rule: _StaleRule | None, idle: Detector | None, remove_discarded: bool) -> Judged:
     nothing = np.zeros(0, np.uint8)
-    if remove_discarded and episode.recording.discarded:
+    if remove_discarded and episode.discarded:
         return Judged(episode, nothing, None, discarded=True)
     try:
         reasons = rule.reasons(episode) if rule else np.zeros(episode.table(["frame_index"]).num_rows, np.uint8)
         if idle and len(live := np.flatnonzero(reasons < Reason.FROZEN)):  # a dropout's zeros would look like motion
-            reasons[live[detect(idle, episode.keep(live))]] = Reason.IDLE
+            reasons[live[detect(idle, episode[live])]] = Reason.IDLE
     except DamagedError:  # the writer meets the same damage, and raises or skips
         return Judged(episode, nothing, episode)
-    kept = episode.keep(np.flatnonzero(reasons < Reason.FROZEN))
+    kept = episode[reasons < Reason.FROZEN]
     return Judged(episode, reasons, kept if len(kept) else None)
 
 
@@ -92,8 +91,7 @@ def _idle_choice(value: object) -> object:
     return None if text in ("none", "false", "off", "no") else text
 
 
-@checked
-@on_cluster
+@public
 def clean(
     dataset_path: PathsParameter | None = None,
     output_path: PathParameter | None = None,
@@ -110,43 +108,28 @@ def clean(
     idle_margin: float = MARGIN,
     action_keys: Names | None = None,
     split_at_gaps: bool = False,
-    in_place: bool = False,
-    overwrite: bool = False,
-    skip_broken: bool = False,
-    dry_run: bool = False,
     format: str | float | None = None,
-    reencode: bool = False,
-    force_download: bool = False,
-    num_workers: Count | None = None,
-    cluster: str | None = None,
-    executor: Executor | None = None,
+    writing: Writing,
+    context: Context,
 ) -> CleanResult:
     "Remove stale frames and discarded episodes from one or more recordings, and write them as one dataset."
-    inputs = open_inputs(dataset_path, dataset_list, split=split, fps=fps, force_download=force_download)
-    merged, roots = concat(inputs), [dataset.origins[0].root for dataset in inputs]
+    inputs = open_inputs(dataset_path, dataset_list, split=split, fps=fps, force_download=context.force_download)
+    merged = concat(inputs)
     version = output_format(format, merged.format)
     known_rate(merged.fps)
-    if output_path is None and len(inputs) == 1 and not in_place:
-        output_path = beside(roots[0], "cleaned", version)
-    choose_destination(roots, output_path, in_place, overwrite)  # refuse now, not after reading everything
-
+    if output_path is None and len(inputs) == 1 and not writing.in_place:
+        output_path = beside(merged.origins[0], "cleaned", version)
+    writer = writer_for(merged.origins, output_path, version, writing, context)
     rule = _StaleRule(pose_column, keep_planner_frames) if remove_stale_smpl else None
-    work, remarks = _with_rules([dataset.fetched().with_index(num_workers, executor) for dataset in inputs], rule)
+    work, remarks = _with_rules([prepared(merged, context)], rule)
     idle = trim_idle and partial(
         idle_frames, where=trim_idle, threshold=idle_threshold, margin=idle_margin, action_keys=action_keys
     )
-    judged = parallel_map(lambda job: _judge(*job, idle, remove_discarded), work, workers=num_workers, label="Reading")
+    judged = parallel_map(
+        lambda job: _judge(*job, idle, remove_discarded), work, workers=context.num_workers, label="Reading"
+    )
     _require_some_kept(judged)
     view = replace(merged, members=[one.kept for one in judged if one.kept])
     view = view.split_at_gaps() if split_at_gaps else view
-    switches: dict[str, Any] = {
-        "in_place": in_place,
-        "overwrite": overwrite,
-        "skip_broken": skip_broken,
-        "dry_run": dry_run,
-        "reencode": reencode,
-    }
-    written = write_dataset(
-        view, output_path, version, **switches, num_workers=num_workers, executor=executor, cluster="local"
-    )
+    written = writer.write({"": view})[""]
     return CleanResult(judged, written, remarks)

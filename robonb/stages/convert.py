@@ -6,20 +6,19 @@ __all__ = ['Numbers', 'EpisodeNumbers', 'ConvertResult', 'convert']
 # %% ../../nbs/lib/stages/convert.ipynb #6f6a28d3
 import re
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from ..core.cluster import on_cluster
+from ..core.context import Context, public
 from ..core.errors import ParameterError
-from ..core.parameters import Count, Names, PathParameter, PathsParameter, Typed, checked
+from ..core.parameters import Count, Names, PathParameter, PathsParameter, Typed
 from ..data.dataset import Dataset
-from ..data.merge import concat
 from ..formats.destination import beside
-from ..formats.io import output_format, write_parts
+from ..formats.io import concat, with_size, writer_for
+from ..formats.registry import output_format
 from ..formats.write_result import WriteResult
-from ..media.pixel_options import PixelOptions
+from ..formats.writer import Writing
 from .inputs import open_inputs
 
 if TYPE_CHECKING:
@@ -63,7 +62,7 @@ class EpisodeNumbers:
 def _relabelled(dataset: Dataset, tasks: str | Mapping[int | str, str], numbers: EpisodeNumbers) -> Dataset:
     if isinstance(tasks, str):
         return dataset.relabel(tasks)
-    texts = {text for origin in dataset.origins for text in origin.labels["task"].values()}
+    texts = {text for origin in dataset.origins for text in origin.labels.get("task", {}).values()}
     # papermill turns the keys of a dictionary into text.
     keys = [numbers.positions(key)[0] if str(key).isdecimal() and key not in texts else key for key in tasks]
     return dataset.relabel(dict(zip(keys, tasks.values(), strict=True)))
@@ -111,8 +110,7 @@ class ConvertResult:
     __repr__ = summary
 
 # %% ../../nbs/lib/stages/convert.ipynb #bb9731a7
-@checked
-@on_cluster
+@public
 def convert(
     dataset_path: PathsParameter | None = None,
     output_path: PathParameter | None = None,
@@ -132,26 +130,14 @@ def convert(
     state_keys: Names | None = None,
     val_fraction: float | None = None,
     seed: int = 0,
-    codec: str | None = None,
-    preset: str | int | None = None,
-    crf: int | None = None,
-    gop: Count | None = None,
     height: Count | None = None,
     width: Count | None = None,
-    in_place: bool = False,
-    overwrite: bool = False,
-    skip_broken: bool = False,
-    dry_run: bool = False,
-    reencode: bool = False,
-    cache_dir: PathParameter | None = None,
-    force_download: bool = False,
-    num_workers: Count | None = None,
-    cluster: str | None = None,
-    executor: Executor | None = None,
+    writing: Writing,
+    context: Context,
 ) -> ConvertResult:
     "Write one or more datasets as a sound v2.1, v3.0 or RLDS dataset, with any edits made in the same pass."
-    opening: dict[str, Any] = {"split": split, "fps": fps, "bgr": bgr, "cache_dir": cache_dir}
-    view = concat(open_inputs(dataset_path, dataset_list, **opening, force_download=force_download))
+    opening: dict[str, Any] = {"split": split, "fps": fps, "bgr": bgr, "cache_dir": context.cache_dir}
+    view = concat(open_inputs(dataset_path, dataset_list, **opening, force_download=context.force_download))
     version = output_format(format, view.format)
     numbers = EpisodeNumbers(view)
     view = view if relabel is None else _relabelled(view, relabel, numbers)
@@ -160,17 +146,16 @@ def convert(
     view = view.select([at for at in chosen if at not in excluded])
     view = view if cameras is None else view.select_cameras(cameras)
     one_rule = isinstance(actions, list) and len(actions) == 1
+    view = with_size(view, (height, width))
     view = view.resample(stride, next(iter(actions or [])) if one_rule else actions, action_keys)
 
-    if val_fraction is not None and in_place:
+    if val_fraction is not None and writing.in_place:
         raise ParameterError("val_fraction writes two datasets, so it cannot work in place.")
     parts = (
         {"": view} if val_fraction is None else dict(zip(("train", "val"), view.split(val_fraction, seed), strict=True))
     )
-    if output_path is None and len(view.origins) == 1 and not in_place:
-        output_path = beside(view.origins[0].root, "converted", version)
-    pixels = PixelOptions.checked(reencode, codec, (height, width), preset, crf, gop)
+    if output_path is None and len(view.origins) == 1 and not writing.in_place:
+        output_path = beside(view.origins[0], "converted", version)
     # Between LeRobot datasets, action_keys with a stride only says which columns the rules are for.
     keys = state_keys, action_keys if "rlds" in (version, view.format) or stride == 1 else None
-    switches = {"in_place": in_place, "overwrite": overwrite, "skip_broken": skip_broken, "dry_run": dry_run}
-    return ConvertResult(write_parts(parts, output_path, version, pixels, keys, num_workers, executor, **switches))
+    return ConvertResult(writer_for(view.origins, output_path, version, writing, context).write(parts, keys))

@@ -13,6 +13,7 @@ from ..core.parameters import Count, Names, PathParameter, checked
 from ..data.dataset import Dataset
 from ..data.display import describe_dataset
 from ..data.episode import positions_in
+from ..data.lazy import first_look
 from ..formats.io import open_dataset
 
 # %% ../../nbs/lib/stages/explore.ipynb #02cb6b08
@@ -39,7 +40,10 @@ def start_tour(
     "Open the dataset, and check that it has the episode."
     dataset = open_dataset(dataset_path, split, fps=fps, force_download=force_download)
     return Tour(
-        dataset, int(positions_in(len(dataset), episode, "episode")[0]), signals, dataset[:most_profiled].first_look([])
+        dataset,
+        int(positions_in(len(dataset), episode, "episode")[0]),
+        signals,
+        first_look(dataset[:most_profiled], []),
     )
 
 # %% ../../nbs/lib/stages/explore.ipynb #d7a757c9

@@ -15,14 +15,17 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from ..core.errors import ParameterError, located, refuse_unknown
+from ..core.context import LOCAL, Context
+from ..core.errors import ParameterError, located
 from ..core.parameters import ImageSize, PathParameter, checked
 from ..core.settings import cache_folder
 from ..data.columns import to_numpy
-from ..data.dataset import Dataset
-from ..data.episode import Episode, known_rate
+from ..data.dataset import Dataset, is_as_stored
+from ..data.episode import Episode, feature_named, known_rate
+from ..data.lazy import prepared
+from ..data.numbering import Numbering, Place, label_columns, numbered, numbering_of
 from ..formats.io import as_dataset
-from ..media.cameras import FrameSource, Size, VideoClip
+from ..media.cameras import FrameSource, Size
 from ..media.memory import Recycler
 from ..media.ranges import Array
 
@@ -61,17 +64,17 @@ def _as_lerobot_types(values: Array) -> Array:
     return values.astype(wide, copy=False) if wide else values
 
 
-def _task_numbers(dataset: Dataset) -> dict[str, int]:
-    stored = {} if dataset.is_lazy or len(dataset.origins) > 1 else dataset.origins[0].labels["task"]
-    if stored and not any(episode.new_tasks for episode in dataset):
-        return {text: number for number, text in reversed(stored.items())}
-    return {text: at for at, text in enumerate(dict.fromkeys(task for episode in dataset for task in episode.tasks))}
+def _numbering(dataset: Dataset) -> Numbering | None:
+    "None where the stored numbers of the tasks hold, as they do for lerobot."
+    if is_as_stored(dataset) and dataset.origins[0].labels.get("task"):
+        return None
+    return numbering_of(dataset.members, dataset.description, LOCAL)
 
 # %% ../../nbs/lib/stages/frames.ipynb #c32e7b47
 class _Playing:
     "A video that is being decoded from some frame on."
 
-    def __init__(self, clip: VideoClip, first: int, size: Size | None) -> None:
+    def __init__(self, clip: FrameSource, first: int, size: Size | None) -> None:
         self.span = range(len(clip))[first : first + _PLAYED_FRAMES]
         self._pictures = zip(self.span, clip.take(np.asarray(self.span)).pictures(size), strict=True)
         self._recent: dict[int, Array] = {}
@@ -95,21 +98,24 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
     @checked
     def __init__(
         self,
-        dataset: Dataset | PathParameter,
+        dataset: Any,
         delta_timestamps: Mapping[str, Any] | None = None,
         *,
         return_uint8: bool = False,
         size: ImageSize = None,
+        remove_discarded: bool = True,
         cache_dir: PathParameter | None = None,
     ) -> None:
-        self.dataset = as_dataset(dataset).fetched().with_index()
+        view = as_dataset(dataset, Context(cache_dir=cache_dir))
+        view = prepared(view[[not (remove_discarded and episode.discarded) for episode in view]])
+        self.dataset = view[[len(episode) > 0 for episode in view]]
         self.return_uint8 = return_uint8
         self.size = size
-        refuse_unknown(delta_timestamps or {}, self.dataset.features, "feature")
-        self._offsets = frame_offsets(delta_timestamps or {}, self.dataset.fps)
+        deltas = {feature_named(view.features, name): times for name, times in (delta_timestamps or {}).items()}
+        self._offsets = frame_offsets(deltas, view.fps)
         self._cache = cache_folder(cache_dir)
         self._starts = list(accumulate(map(len, self.dataset), initial=0))
-        self._tasks = _task_numbers(self.dataset)
+        self._numbering = _numbering(self.dataset)
         self._loaded, self._kept = OrderedDict[int, _Loaded](), 0
 
     def __len__(self) -> int:
@@ -151,7 +157,7 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
 
     def _played(self, source: FrameSource, frames: Sequence[int], video: _Playing | None) -> _Playing | None:
         "The video from which to read an item that follows the one before it, if that saves anything."
-        if not isinstance(source, VideoClip) or max(frames) - min(frames) > _LONGEST_HISTORY:
+        if source.video is None or max(frames) - min(frames) > _LONGEST_HISTORY:
             return None
         return video if video and max(frames) in video.span else _Playing(source, min(frames), self.size)
 
@@ -172,19 +178,14 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
         return self._loaded[position]
 
     def _load(self, position: int, episode: Episode) -> _Loaded:
-        table, frames = episode.table(), np.arange(len(episode))
-        columns = {name: _as_lerobot_types(to_numpy(table[name])) for name in table.column_names}
-        for kind in (kind for kind in episode.recording.origin.labels if f"{kind}_index" in columns):
-            numbers, at = np.unique(columns[f"{kind}_index"], return_inverse=True)
-            texts = [episode.label(kind, number) if number >= 0 else "" for number in numbers.tolist()]
-            columns[kind] = np.array(texts, object)[at]
-        columns["task_index"] = np.array([self._tasks.get(task, -1) for task in columns["task"]])
-        columns |= {
-            "frame_index": frames,
-            "index": frames + self._starts[position],
-            "episode_index": frames * 0 + position,
-        }
-        if episode.fps:
-            columns["timestamp"] = (frames / episode.fps).astype(np.float32)
+        table = episode.table()
+        place = self._numbering.place(position) if self._numbering else Place(position, self._starts[position], {})
+        written = numbered(episode, table, place, episode.fps)
+        columns = {name: _as_lerobot_types(to_numpy(column)) for name, column in written.items()}
+        for name, kind in label_columns(episode.description, self.dataset.origins).items():
+            if name == f"{kind}_index":
+                numbers, at = np.unique(to_numpy(table[name]), return_inverse=True)
+                texts = [episode.label(kind, number) if number >= 0 else "" for number in numbers.tolist()]
+                columns[kind] = np.array(texts, object)[at]
         with located(episode.episode_index):
             return _Loaded(columns, {name: episode.camera(name).ready(self._cache) for name in episode.cameras})

@@ -14,19 +14,23 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import ParameterError
-from ..core.remote import input_path
+from ..core.remote import afresh, input_path
 from ..core.storage import PathLike, expand_folders, is_mirrored, is_url, read_path_list
 from ..data.dataset import Dataset
-from ..formats.io import open_dataset, rlds_folder
+from ..data.history import first_repeat, recorded_as
+from ..data.lazy import is_lazy, prepared
+from ..formats.io import open_dataset
+from ..formats.registry import find_dataset
 
 # %% ../../nbs/lib/stages/inputs.ipynb #a1528696
 def _refuse_copies(datasets: Sequence[Dataset]) -> None:
-    roots = {(origin.name, origin.fingerprint): origin.root for dataset in datasets for origin in dataset.origins}
-    for dataset in datasets:
-        root = dataset.origins[0].root
-        for step in (step for episode in dataset for step in episode.recording.history()):
-            if (source := roots.get((step.get("source", ""), step.get("source_fingerprint", "")), root)) != root:
-                raise ParameterError(f"{root} was made from {source}: merging both would repeat its episodes.")
+    if repeat := first_repeat(datasets):
+        first, second = (episode.recording.origin.root for episode in repeat)
+        take = recorded_as(repeat[0].recording)
+        raise ParameterError(
+            f"{first} and {second} both hold frames of episode {take.episode_index} of {take.source}: one was made "
+            "from the other, or both from one recording. To repeat episodes on purpose, use rb.concat."
+        )
 
 # %% ../../nbs/lib/stages/inputs.ipynb #9db70c04
 def _local(pattern: PathLike, **options: Any) -> PathLike:
@@ -39,12 +43,13 @@ def _local(pattern: PathLike, **options: Any) -> PathLike:
 
 def _opened(folder: Path, options: Mapping[str, Any]) -> Dataset:
     dataset = open_dataset(folder, **options)
-    if is_mirrored(folder) and not dataset.is_lazy:  # a writer must know the videos as they are, not as declared
-        dataset[:1].fetched()
+    if is_mirrored(folder) and not is_lazy(dataset):  # a writer must know the videos as they are, not as declared
+        prepared(dataset[:1])
         return open_dataset(folder, **options)
     return dataset
 
 # %% ../../nbs/lib/stages/inputs.ipynb #e428d04f
+@afresh()
 def open_inputs(
     dataset_path: PathLike | Sequence[PathLike] | None, dataset_list: PathLike | None = None, **options: Any
 ) -> list[Dataset]:
@@ -55,7 +60,7 @@ def open_inputs(
     folders = expand_folders(map(local, [*given, *listed]))
     if not folders:
         raise ParameterError("Give a dataset_path or a dataset_list.")
-    for folder, count in Counter(rlds_folder(folder) or folder for folder in folders).most_common(1):
+    for folder, count in Counter((find_dataset(folder) or [folder])[-1] for folder in folders).most_common(1):
         if count > 1:
             raise ParameterError(f"{folder} is given more than once.")
     datasets = [_opened(folder, options) for folder in folders]

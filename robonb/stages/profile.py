@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..core.context import Context
 from ..core.errors import DamagedError, ParameterError, located
 from ..core.parallel import map_in_parts
 from ..core.storage import PathLike
@@ -22,6 +23,7 @@ from ..data.dataset import Dataset
 from ..data.episode import Episode, known_rate
 from ..data.idle import THRESHOLD, idle_frames
 from ..data.joints import states_and_actions
+from ..data.lazy import prepared
 from ..formats.io import as_dataset
 from ..media.glance import camera_fault
 
@@ -94,7 +96,11 @@ def profile(
         idle_columns = [*states, *actions]
     look = partial(_profile_episode, idle_columns=idle_columns, threshold=idle_threshold)
     rows = map_in_parts(
-        look, dataset.fetched().with_index(num_workers, executor).members, num_workers, executor, "Profiling"
+        look,
+        prepared(dataset, Context(num_workers=num_workers, executor=executor)).members,
+        num_workers,
+        executor,
+        "Profiling",
     )
     first_with: dict[bytes, int] = {}
     for position, row in enumerate(rows):

@@ -55,7 +55,7 @@ def source_key(dataset: Dataset) -> SourceKey:
     positions = {origin: at for at, origin in enumerate(dataset.origins)}
     episodes = []
     for episode in dataset:
-        edits = episode.steps, episode.new_tasks
+        edits = [edit.key for edit in episode.edits]
         episodes.append((positions[episode.recording.origin], episode.episode_index, episode.split, edits))
     shared = json.dumps([dataset.fps, list(dataset.features), dataset.info, dataset.modality], default=str)
     return SourceKey([data for data, _ in stored], digest([metadata for _, metadata in stored], shared, episodes))

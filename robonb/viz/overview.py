@@ -21,6 +21,7 @@ from ..data.dataset import Dataset
 from ..data.display import camera_summary, describe_dataset
 from ..data.episode import Episode
 from ..data.joints import joint_groups, states_and_actions
+from ..data.lazy import first_look, is_lazy
 from ..media.cameras import Size
 from ..media.glance import cheap_positions
 from ..media.ranges import Array, spread
@@ -148,12 +149,12 @@ def contact_sheet(dataset: Dataset, camera: str, problems: list[str]) -> Picture
 def dataset_overview(whole: Dataset) -> tuple[Html, Picture | None]:
     "The overview, and one of its pictures on its own."
     problems: list[str] = []
-    dataset = whole.first_look(problems)
+    dataset = first_look(whole, problems)
     head = describe_dataset(whole, read=len(dataset) == len(whole))
     if not len(dataset):
         return Html(head.markup + remarks(problems[:3]), "\n".join([head.text, *problems[:3]])), None
     joints, lengths = joint_tables(dataset, problems), length_histogram(dataset)
-    pictured = whole[: whole.members.index(dataset[-1]) + 1] if whole.is_lazy else whole  # keeps the positions
+    pictured = whole[: whole.members.index(dataset[-1]) + 1] if is_lazy(whole) else whole  # keeps the positions
     sheets = {camera: contact_sheet(pictured, camera, problems) for camera in dataset.cameras}
     histogram = _heading("Lengths") + lengths.tag("width:340px;max-width:100%")
     parts = [head.markup, _beside([_features(dataset), _tasks(dataset), histogram])]

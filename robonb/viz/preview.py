@@ -19,10 +19,9 @@ from av.video.stream import VideoStream
 from ..core.errors import DamagedError, located
 from ..data.columns import picture_shape
 from ..data.episode import Episode
-from ..media.cameras import FrameSource, Size, VideoClip
+from ..media.cameras import FrameSource, Size
 from ..media.decode import packets_needed
 from ..media.encode import converted, frame_rate, open_mp4, planes_of
-from ..media.glance import keyframes
 from ..media.index import VideoFormat
 from ..media.ranges import Array, expand, spread
 from .pictures import viewable
@@ -82,9 +81,9 @@ def _lay_out(episode: Episode) -> Preview:
 
 # %% ../../nbs/lib/viz/preview.ipynb #f9e91e90
 def _pixels_to_decode(tile: Tile, frames: Array) -> int:
-    if not isinstance(tile.source, VideoClip):
+    if (clip := tile.source.as_packets()) is None:
         return 4 * len(frames) * math.prod(tile.stored_size)  # a PNG takes several times as long as a video frame
-    index, numbers = tile.source.index, expand(tile.source.frames)[frames]
+    index, numbers = clip.index, expand(clip.frames)[frames]
     return (len(packets_needed(index, numbers)) - len(packets_needed(index, numbers[:1]))) * math.prod(tile.stored_size)
 
 
@@ -94,7 +93,7 @@ def _affordable_frames(tiles: Sequence[Tile], window: range, length: int) -> Arr
 
     frames = np.asarray(window[:: math.ceil(len(window) / MOST_FRAMES)])
     if too_costly(frames):
-        free = keyframes(max(tiles, key=lambda tile: _pixels_to_decode(tile, frames)).source, length)
+        free = max(tiles, key=lambda tile: _pixels_to_decode(tile, frames)).source.keyframes
         frames = np.union1d([window.start], free[(free >= window.start) & (free < window.stop)])
     while len(frames) > MOST_FRAMES or (len(frames) > 1 and too_costly(frames)):
         frames = frames[::2]

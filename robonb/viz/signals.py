@@ -58,7 +58,7 @@ def _same_joints(state: JointGroup, action: JointGroup) -> bool:
 
 def find_panels(episode: Episode, signals: Sequence[str] | None = None) -> tuple[list[Panel], list[Panel]]:
     "The panels for states, and those for other actions. `signals` names columns, or groups of modality.json."
-    modality = episode.recording.origin.modality
+    modality = episode.description.modality
     states, actions = states_and_actions(episode.features, modality)
     columns = signal_columns(episode.features) if signals is not None else [*states, *actions]
     groups = [group for column in columns for group in joint_groups(column, episode.features, modality)]

@@ -13,8 +13,8 @@ from pathlib import Path
 from ...core.errors import DamagedError, some
 from ...core.parallel import map_in_parts
 from ...data.dataset import Dataset
+from ...data.numbering import label_columns
 from ..check_codes import Defect, Inspection, collecting
-from ..io import not_a_dataset
 from . import layout
 from .check_episode import Examined, examine
 from .check_files import check_layout, check_schemas
@@ -28,7 +28,7 @@ from robonb.formats.lerobot.check_meta import (
 )
 from .check_stats import check_stats
 from .read import LeRobotOrigin, open_lerobot
-from .survey import label_columns
+from ..registry import dataset_at
 
 _FEW_EPISODES = 200
 _AFTER_LOST_ROWS = {"wrong-total", "wrong-splits", "wrong-index", "wrong-row-range", "row-order", "stale-stats"}
@@ -60,7 +60,7 @@ def root_causes(defects: Sequence[Defect]) -> list[Defect]:
 def _open(found: Inspection) -> Dataset:
     root = found.root
     if not (root / layout.INFO).exists():
-        raise not_a_dataset(root)
+        dataset_at(root)  # says what is there instead
     try:
         dataset, found.rewritable = open_lerobot(root), True
     except DamagedError as error:
@@ -102,7 +102,7 @@ def inspect_lerobot(
     found, dataset = Inspection(root), None
     with collecting(found.defects):
         opened = _open(found)
-        labels, dataset = label_columns(opened), opened
+        labels, dataset = label_columns(opened.description, opened.origins), opened
     if dataset is None:
         return found
     origin = dataset.origins[0]

@@ -76,7 +76,7 @@ def _check_images(recording: LeRobotRecording, table: StoredTable, camera: str, 
         yield Defect("unmarked-images", "they are file names or bare bytes", table.path, number, camera)
     if not deep:
         return
-    images, _ = recording.camera(camera)
+    images = recording.camera(camera)
     sound, fault = 0, ""
     try:
         for picture in images.pictures():
@@ -102,7 +102,8 @@ class Examined:
 
 
 def _examine_rows(episode: Episode, recording: LeRobotRecording, labels: Mapping[str, str], found: Examined) -> None:
-    table = recording.table()
+    table = recording.stored_table()
+    table.require_sound()
     rows, found.table = table.read(), table
     columns = {name: to_numpy(rows[name]) for name, feature in episode.features.items() if is_numeric(feature)}
     for name, values in columns.items():
@@ -126,10 +127,10 @@ def examine(episode: Episode, labels: Mapping[str, str], deep: bool = False) -> 
     for camera in episode.cameras:
         with collecting(found.defects, number, camera):
             if camera in recording.origin.videos:
-                clip, notes = recording.camera(camera)
+                clip = recording.camera(camera)
                 assert isinstance(clip, VideoClip)
                 found.codecs[camera], found.rates[camera] = clip.index.format.codec, clip.index.rate
-                found.defects += check_video(recording, camera, clip, notes, deep)
+                found.defects += check_video(recording, camera, clip, clip.notes, deep)
             elif found.table:
                 found.defects += _check_images(recording, found.table, camera, deep)
     return found

@@ -6,22 +6,24 @@ __all__ = ['PackedStats', 'Written', 'Execution']
 # %% ../../../nbs/lib/formats/lerobot/execute.ipynb #c619f434
 import marshal
 from collections import UserDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...core.errors import DamagedError, Note
+from ...core.context import Context
+from ...core.errors import Note, raise_damage
 from ...core.tasks import Runner, Staged, Task
-from ...data.camera_stats import CameraStats, trusted_camera_stats
-from ...data.episode import known_rate
+from ...data.camera_stats import CameraStats
+from ...data.view_stats import kept_camera_stats, stats_shapes
 from .placement import Placement
 from .plan import Plan
-from .survey import Surveyed, place_of
+from .survey import Surveyed
 from .table import ColumnType
-from .write_tables import TablePart, TableTask, stats_shapes
+from .write_tables import TablePart, TableTask, written_rows
 from .write_videos import CutTask, EncodeTask, JoinTask, MeasureTask
-from ...media.cameras import DepthScale, VideoClip
+from ..write_result import place_of
+from ...media.cameras import VideoClip
 
 # %% ../../../nbs/lib/formats/lerobot/execute.ipynb #6bb9e91f
 class PackedStats(UserDict[str, CameraStats]):
@@ -55,7 +57,7 @@ class Written:
             self.note("splice-failed", "Spliced clips failed verification and were re-encoded whole")
 
     def record_rows(self, result: Mapping[str, Any]) -> None:
-        self.camera_stats.update(result["cameras"])
+        self.camera_stats.update(result.get("cameras", {}))
         self.lost_messages = bool(result["lost_messages"])
         for name in result["non_finite"]:
             self.note("non-finite", f"NaN or infinity in {name} is kept, but not counted in statistics")
@@ -64,74 +66,73 @@ class Written:
         if self.lost_messages:
             self.note("lost-messages", "Language messages on removed frames are left out")
         if self.lost_audio:
-            self.note("lost-audio", "Audio is left out of videos that are cut or packed")
+            self.note("lost-audio", "Audio is left out of videos that are cut, encoded or packed")
 
 # %% ../../../nbs/lib/formats/lerobot/execute.ipynb #1929c5b3
 def _kept_stats(plan: Plan, one: Surveyed) -> PackedStats:
     kept = PackedStats()
-    for camera in plan.dataset.cameras:
-        stored = not one.episode.steps and camera not in plan.resized and one.episode.recording.camera_stats(camera)
-        if stored and (trusted := trusted_camera_stats(stored, camera in plan.depth_cameras)):
-            kept[camera] = trusted
+    for camera in plan.dataset.cameras if not one.leaves_frames else ():
+        if stats := kept_camera_stats(one.episode, camera, camera in plan.depth_cameras):
+            kept[camera] = stats
     return kept
+
+
+def _clip_task(plan: Plan, one: Surveyed, camera: str, has_stats: bool) -> Task | None:
+    clip, episode, target = one.footage[camera].clip, one.episode, plan.target(one, camera)
+    if clip is None or plan.tuning(camera):
+        return EncodeTask(episode, episode.key, camera, plan.fps, target, plan.tuning(camera))
+    if not plan.is_untouched(one, camera):
+        return CutTask(clip, episode.episode_index, camera, plan.fps, target, plan.pixels.reencode)
+    return None if has_stats else MeasureTask(clip, episode.episode_index, camera)
 
 
 def _clip_tasks(plan: Plan, written: Sequence[Written]) -> dict[tuple[int, str], Task]:
     tasks: dict[tuple[int, str], Task] = {}
     for at, one in enumerate(plan.episodes):
-        for camera, images in one.stills.items():
-            written_as = plan.fps, plan.target(one, camera), plan.pixels.tuning
-            tasks[at, camera] = EncodeTask(images, one.episode.episode_index, camera, *written_as)
-        for camera, footage in one.footage.items():
-            clip = footage.clip, one.episode.episode_index, camera
-            if not plan.is_untouched(one, camera):
-                tasks[at, camera] = CutTask(*clip, plan.fps, plan.target(one, camera), plan.pixels.reencode)
-            elif camera not in written[at].camera_stats:
-                tasks[at, camera] = MeasureTask(*clip)
+        for camera in one.footage:
+            if task := _clip_task(plan, one, camera, camera in written[at].camera_stats):
+                tasks[at, camera] = task
     # The clips with most cuts go first, so that quick ones fill the gaps at the end.
-    return dict(
-        sorted(tasks.items(), key=lambda item: -len(item[1].clip.frames) if isinstance(item[1], CutTask) else 0)
-    )
+    cuts = {place: len(task.clip.frames) for place, task in tasks.items() if isinstance(task, CutTask)}
+    return {place: tasks[place] for place in sorted(tasks, key=lambda place: -cuts.get(place, 0))}
 
 # %% ../../../nbs/lib/formats/lerobot/execute.ipynb #b488102e
+def _table_part(execution: "Execution", at: int) -> TablePart:
+    episode, measured = execution.plan.episodes[at].episode, execution.written[at].camera_stats
+    images = [name for name, (dtype, _) in execution.types.items() if dtype == "image" and name not in measured]
+    return TablePart(episode, episode.key, execution.plan.numbering.place(at), tuple(images))
+
+
 def _table_task(execution: "Execution", group: Sequence[int]) -> TableTask:
-    plan, written = execution.plan, execution.written
-    images = {name: bool(DepthScale.of(item)) for name, item in plan.features.items() if item["dtype"] == "image"}
-    parts = []
-    for at in group:
-        one = plan.episodes[at]
-        source = one.table, known_rate(one.episode.recording.origin.fps), one.episode.steps
-        unmeasured = {name: depth for name, depth in images.items() if name not in written[at].camera_stats}
-        parts.append(TablePart(*source, at, plan.first_indexes[at], plan.labels.renumbering(one), unmeasured))
-    resized = tuple(camera for camera in plan.resized if camera in images)
-    return TableTask(tuple(parts), execution.types, plan.fps, plan.version, execution.measured, resized)
+    parts = tuple(_table_part(execution, at) for at in group)
+    return TableTask(parts, execution.types, execution.plan.fps, execution.plan.version, execution.measured)
 
 # %% ../../../nbs/lib/formats/lerobot/execute.ipynb #7c57bab8
 class Execution:
     "The data and video files of a plan, staged."
 
-    def __init__(self, plan: Plan, runner: Runner) -> None:
-        self.plan, self.runner, self.placement = plan, runner, Placement(plan)
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.placement = plan, Placement(plan)
         columns = {name: item for name, item in plan.features.items() if item["dtype"] != "video"}
         self.types: dict[str, ColumnType] = {
             name: (item["dtype"], tuple(item["shape"])) for name, item in columns.items()
         }
-        shapes = stats_shapes(self.types, plan.version)
+        shapes = stats_shapes(plan.features, last_axis_only=plan.version == "v3.0")
         self.measured = {name: shape for name, shape in shapes.items() if name not in plan.unmeasured}
         self.written = [Written(place_of(one.episode), _kept_stats(plan, one)) for one in plan.episodes]
         self.tables: list[Staged] = []
         self.notes: list[Note] = []
         self._cut_files: dict[tuple[int, str], Path] = {}
 
-    def run(self) -> list[DamagedError]:
-        "Make every file. Returns the damage found, if the runner keeps going; the files are then incomplete."
+    def run(self, runner: Runner) -> None:
+        "Make every file. If the runner keeps going, the error that this raises carries all damage found."
         clips, groups = _clip_tasks(self.plan, self.written), self.placement.table_groups()
         tables = [_table_task(self, group) for group in groups]
         # Tables run beside the longest video work: the cuts if there are any, else the copying.
         cutting = any(task.suffix for task in clips.values())
-        staged = self._round(tables if cutting else [], list(clips.values()), "Encoding" if cutting else "Sampling")
-        if errors := [item.error for item in [*self.tables, *staged] if item.error]:
-            return errors
+        staged = self._round(
+            runner, tables if cutting else [], list(clips.values()), "Encoding" if cutting else "Sampling"
+        )
         for (at, camera), item in zip(clips, staged, strict=True):
             if item.task.suffix:
                 self._cut_files[at, camera] = item.file
@@ -139,43 +140,60 @@ class Execution:
             else:
                 self.written[at].camera_stats[camera] = item.result()
         joins = list(self._joins())
-        staged = self._round([] if cutting else tables, [task for task, _ in joins], "Copying")
-        if errors := [item.error for item in [*self.tables, *staged] if item.error]:
-            return errors
+        staged = self._round(runner, [] if cutting else tables, [task for task, _ in joins], "Copying")
         for number, (item, group) in enumerate(zip(self.tables, groups, strict=True)):
             self.placement.place(item.file, "", number, group)
         for item, (_, place) in zip(staged, joins, strict=True):
             self.placement.place(item.file, *place)
-        for written, result in zip(self.written, self.table_results(), strict=True):
+        self._record_rows(self.table_results())
+
+    def preview(self, context: Context) -> None:
+        "Make the notes that `run` would, from the rows and from the sizes that the clips have now."
+        plan = self.plan
+        for camera in plan.video_formats:
+            for group in self.placement.video_groups(camera, {}):
+                self._note_lost_audio(camera, group)
+        parts = [_table_part(self, at) for at in range(len(plan.episodes))]
+        results = context.in_threads(lambda part: written_rows(part, self.types, plan.fps)[1], parts, "Reading")
+        self._record_rows(results)
+
+    def _record_rows(self, results: Iterable[Mapping[str, Any]]) -> None:
+        for written, result in zip(self.written, results, strict=True):
             written.record_rows(result)
             self.notes += written.notes
-        return []
 
     def table_results(self) -> Iterator[dict[str, Any]]:
         "What the table tasks found, an episode at a time."
         return (result for item in self.tables for result in item.result())
 
-    def _round(self, tables: Sequence[Task], videos: Sequence[Task], label: str) -> list[Staged]:
-        staged = self.runner.run([*tables, *videos], label)
+    def _round(self, runner: Runner, tables: Sequence[Task], videos: Sequence[Task], label: str) -> list[Staged]:
+        staged = runner.run([*tables, *videos], label)
+        raise_damage(item.error for item in staged)
         self.tables += staged[: len(tables)]
         return staged[len(tables) :]
+
+    def _is_whole_file(self, camera: str, group: Sequence[int]) -> bool:
+        first = self.plan.episodes[group[0]]
+        return len(group) == 1 and first.footage[camera].whole_file and self.plan.is_untouched(first, camera)
+
+    def _note_lost_audio(self, camera: str, group: Sequence[int]) -> None:
+        for at in () if self._is_whole_file(camera, group) else group:
+            if self.plan.episodes[at].footage[camera].has_audio:
+                self.written[at].lost_audio.add(camera)
+
+    def _clip(self, at: int, camera: str) -> VideoClip:
+        one, cut = self.plan.episodes[at], self._cut_files.get((at, camera))
+        clip = VideoClip(cut, (range(len(one.episode)),)) if cut else one.footage[camera].clip
+        assert clip is not None  # a camera without packets has been encoded
+        return clip
 
     def _joins(self) -> Iterator[tuple[JoinTask, tuple[str, int, list[int]]]]:
         "The task and the place of each video file. A lone cut clip is already a file, and is placed at once."
         for camera in self.plan.video_formats:
             for number, group in enumerate(self.placement.video_groups(camera, self._cut_files)):
-                footage = [self.plan.episodes[at].footage.get(camera) for at in group]
-                cuts = [self._cut_files.get((at, camera)) for at in group]
-                whole = len(group) == 1 and not cuts[0] and footage[0] is not None and footage[0].whole_file
-                clips = []
-                for at, one, cut in zip(group, footage, cuts, strict=True):
-                    if cut:
-                        clips.append(VideoClip(cut, (range(len(self.plan.episodes[at].episode)),)))
-                    elif one:
-                        clips.append(one.clip)
-                    if one and one.has_audio and not whole:
-                        self.written[at].lost_audio.add(camera)
-                if len(group) == 1 and cuts[0]:
-                    self.placement.place(cuts[0], camera, number, group)
-                else:
-                    yield JoinTask(tuple(clips), self.plan.fps, whole), (camera, number, group)
+                self._note_lost_audio(camera, group)
+                if len(group) == 1 and (group[0], camera) in self._cut_files:
+                    self.placement.place(self._cut_files[group[0], camera], camera, number, group)
+                    continue
+                clips = tuple(self._clip(at, camera) for at in group)
+                yield JoinTask(clips, self.plan.fps, self._is_whole_file(camera, group)), (camera, number, group)

@@ -2,16 +2,17 @@
 
 # %% auto #0
 __all__ = ['STANDARD_PATHS', 'INFO', 'MODALITY', 'STATS', 'EPISODES_JSONL', 'EPISODE_STATS', 'EPISODES_FOLDER', 'TASKS_JSONL',
-           'PROVENANCE', 'MODALITY_SECTIONS', 'LABEL_TABLES', 'PathTemplate']
+           'PROVENANCE', 'MODALITY_SECTIONS', 'LABEL_TABLES', 'PathTemplate', 'is_own_copy']
 
 # %% ../../../nbs/lib/formats/lerobot/layout.ipynb #d52471fe
 import functools
 import re
 import string
+from contextlib import suppress
 from pathlib import Path
 
 from ...core.errors import DamagedError
-from ...core.storage import inside
+from ...core.storage import inside, read_json, read_jsonl
 
 STANDARD_PATHS = {  # data, video
     "v2.1": (
@@ -60,3 +61,11 @@ class PathTemplate:
         pattern = re.sub(r"{(chunk|file|episode):\w*}", "[0-9]*", self.pattern).format(camera=camera)
         files = self.root.glob(str(inside(self.root, pattern).relative_to(self.root)))
         return sorted(files, key=lambda path: [int(digits) for digits in re.findall(r"\d+", str(path))])
+
+# %% ../../../nbs/lib/formats/lerobot/layout.ipynb #2a65b120
+def is_own_copy(root: Path) -> bool:
+    "Whether robonb made all of a dataset from another one."
+    with suppress(DamagedError):
+        in_place = [bool(line.get("in_place")) for line in read_jsonl(root / PROVENANCE)]
+        return not any(in_place) and len(in_place) == read_json(root / INFO).get("total_episodes")
+    return False

@@ -14,8 +14,11 @@ from pathlib import Path
 import pyarrow as pa
 
 from ...core.errors import Note
+from ...core.manifest import MANIFEST
 from ...core.remote import fetch
+from ...core.staging import UNFINISHED
 from ...core.storage import is_placeholder, reading, walk_files
+from ...data.edits.base import Change
 from ...data.source import Origin
 from .layout import INFO, LABEL_TABLES
 from .plan import Plan
@@ -23,7 +26,9 @@ from .scores import find_scores
 
 _LEFTOVER = re.compile(r"(.*/)?\.[^/]*/|(.*/)?\._|(images|tmp[^/]*)/")
 STRAY = re.compile(r"(data|meta/episodes)/.*\.parquet$|videos/.*\.mp4$|meta/episodes(_stats)?\.jsonl$")
-_DERIVED = re.compile(r"latents/|meta/(relative_stats|temporal_proportions)[^/]*\.json$|(.*/)?sarm_progress\.parquet$")
+_DERIVED = re.compile(
+    r"latents(\.removed-[^/]*)?/|meta/(relative_stats|temporal_proportions)[^/]*\.json$|(.*/)?sarm_progress\.parquet$"
+)
 _NAMED_FOR_EPISODE = re.compile(
     r"(?<![a-z])ep(isode)?[_-]?\d|(?<![a-z])episodes?/\d|(^|/)\d+[./]|(?<!\d)00\d{2,}", re.IGNORECASE
 )
@@ -72,9 +77,9 @@ def _reason_to_leave(root: Path, name: str, edited: bool, numbered: bool) -> tup
 def is_edited(plan: Plan) -> bool:
     "Whether anything changes that a file about episodes or frames could depend on."
     origin, episodes = plan.dataset.origins[0], [one.episode for one in plan.episodes]
-    same_episodes = not origin.is_lazy and [episode.recording for episode in episodes] == list(origin.recordings)
-    changed = any(one.steps or one.new_tasks or one.episode_index != at for at, one in enumerate(episodes))
-    return changed or not same_episodes or len(plan.dataset.origins) > 1 or plan.features != origin.features
+    if len(plan.dataset.origins) > 1 or len(episodes) != len(origin.recordings) or plan.features != origin.features:
+        return True
+    return any(one.changed() & ~Change.FACTS or one.episode_index != at for at, one in enumerate(episodes))
 
 # %% ../../../nbs/lib/formats/lerobot/other_files.ipynb #3c426332
 @dataclass
@@ -88,14 +93,14 @@ class OtherFiles:
 
 def rewritten_files(plan: Plan, origin: Origin) -> set[str]:
     "The files of a source that the writer makes anew."
-    return origin.own_files() - {LABEL_TABLES[kind] for kind in LABEL_TABLES if kind not in plan.labels.numbers}
+    return origin.own_files() - {LABEL_TABLES[kind] for kind in LABEL_TABLES if kind not in plan.numbering.numbers}
 
 
 def find_other_files(plan: Plan) -> OtherFiles:
     "Decide on every file that the writer does not make anew."
     found, edited = OtherFiles(*find_scores(plan)), is_edited(plan)
     for origin in plan.dataset.origins:
-        own = rewritten_files(plan, origin) | set(found.scores)
+        own = rewritten_files(plan, origin) | {*found.scores, MANIFEST, UNFINISHED}
         own |= {str(folder) for name in own for folder in Path(name).parents}  # `videos` may be a link
         names = [name for name in walk_files(origin.root) if name not in own]
         fetch(

@@ -6,26 +6,25 @@ __all__ = ['LeRobotOrigin', 'LeRobotRecording', 'open_lerobot']
 # %% ../../../nbs/lib/formats/lerobot/read.ipynb #d52471fe
 import functools
 import hashlib
-from collections.abc import Collection, Iterable, Mapping
-from concurrent.futures import Executor
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import accumulate
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...core.errors import DamagedError, Note, RobonbError
+import numpy as np
+import pyarrow as pa
+
+from ...core.context import LOCAL, Context
+from ...core.errors import DamagedError, Note, located
 from ...core.remote import fetch
-from ...core.storage import file_stamp, is_placeholder, read_jsonl, reading
-from ...data.columns import camera_names, picture_shape, to_numpy
-from ...data.dataset import Dataset
-from ...data.episode import Episode
-from ...data.spans import Span
+from ...core.storage import is_placeholder, read_jsonl, reading
+from ...data.columns import BOOKKEEPING, Feature, camera_names, picture_shape, to_numpy
+from ...data.dataset import Dataset, stored_dataset
+from ...data.source import Origin, Recording
 from . import layout
-from .annotations import read_spans
 from .locate import POINTER_KEY, DataFiles, VideoFiles
 from robonb.formats.lerobot.metadata import (
-    Entry,
     episode_tables,
     read_entries,
     read_episode_stats,
@@ -35,28 +34,37 @@ from robonb.formats.lerobot.metadata import (
     read_splits,
     stored_version,
 )
-from .pairing import pair_frames
+from .pairing import pair_frames, same_rate
+from .parquet import parquet_outline
 from .reconcile import cameras_never_recorded, disorder, stored_camera, stored_columns
 from .table import ImageColumn, StoredTable
 from ..provenance import history_of
-from ...media.cameras import DepthScale, FrameSource, ImageList, VideoClip
-from ...media.index import index_video
+from ...media.cameras import DepthScale, FrameSource, VideoClip
+from ...media.images import ImageList
+from ...media.index import VideoIndex, index_video
+from ...media.mp4 import frame_count
 
 # Keys of info.json that follow from the data, and that a writer works out anew.
 _DERIVED_KEYS = {"codebase_version", "fps", "features", "splits", "data_path", "video_path"}
 _DERIVED_KEYS |= {f"total_{name}" for name in ("episodes", "frames", "tasks", "videos", "chunks")}
+_WATCHED = [layout.INFO, layout.MODALITY, layout.PROVENANCE, layout.TASKS_JSONL, layout.EPISODES_JSONL]
+_WATCHED += layout.LABEL_TABLES.values()
 
 # %% ../../../nbs/lib/formats/lerobot/read.ipynb #5980a2b1
-class LeRobotOrigin:
+class LeRobotOrigin(Origin):
     "A LeRobot dataset on disk."
 
-    is_lazy = False
+    fps: float
+    features: dict[str, Feature]
+    recordings: list["LeRobotRecording"]
 
     def __init__(self, root: Path, with_modality: bool = True) -> None:
         fetch([root / "meta"], quietly=True)
-        self.root, self.name, self._stamp = root, root.name, self._last_written(root)
+        watched = [root / name for name in _WATCHED] + episode_tables(root)
+        super().__init__(root, watched, (root, with_modality))
+        self.name = root.name
         self.info = read_info(root)
-        self.fps: float = self.info["fps"]
+        self.fps = self.info["fps"]
         self.format = stored_version(root, self.info.get("codebase_version"))
         stored = read_labels(root, self.format)
         self.labels = {kind: {at: text for at, (text, _) in rows.items()} for kind, rows in stored.items()}
@@ -67,7 +75,6 @@ class LeRobotOrigin:
         self.modality = read_modality(root) if with_modality else None
         self.listed = read_entries(root, self.format)
         self.entries = [entry for entry in self.listed if entry["length"]]
-        self.recordings: list[LeRobotRecording] = []
         self.data = DataFiles(root, self.info, self.entries)
         self.features, self.notes = stored_columns(self.info["features"], self.data)
         cameras = [name for name, feature in self.features.items() if feature["dtype"] == "video"]
@@ -85,6 +92,7 @@ class LeRobotOrigin:
             for name, item in self.features.items()
             if name not in self.videos
         }
+        self.recordings = _recordings(self)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -111,9 +119,6 @@ class LeRobotOrigin:
     def task_numbers(self) -> dict[str, int]:
         return {text: number for number, text in self.labels["task"].items()}
 
-    def prepare(self, recordings: Iterable[object], workers: int | None, executor: Executor | None) -> None:
-        "The metadata has it all."
-
     def own_files(self) -> set[str]:
         paths: set[Path] = set()
         for files in (self.data, *self.videos.values()):
@@ -128,34 +133,57 @@ class LeRobotOrigin:
             names |= {layout.EPISODES_JSONL, layout.EPISODE_STATS}
         return names | {path.relative_to(self.root).as_posix() for path in paths}
 
+    def require_complete(self) -> None:
+        for files in (self.data, *self.videos.values()):
+            for entries in files.sharing.values():
+                [path], expected = files.paths(entries[0]), sum(entry["length"] for entry in entries)
+                found = parquet_outline(path)[1] if files is self.data else frame_count(path)
+                if found != expected and (files is self.data or len(index_video(path)) != expected):
+                    raise DamagedError("length-mismatch", path, f"it holds {found} frames where {expected} belong")
+
     def holds_unlisted_rows(self) -> bool:
         listed = {entry["episode_index"] for entry in self.entries}
         return self.data.template.packed and not listed.issuperset(self.data.found_by_number)
 
-    @staticmethod
-    def _last_written(root: Path) -> tuple[int, int] | None:
-        return file_stamp(path) if (path := root / layout.PROVENANCE).exists() else None
-
-    def require_unchanged(self) -> None:
-        if self._last_written(self.root) != self._stamp:
-            raise RobonbError(f"{self.root} was rewritten after it was opened. Open it again.")
-
 # %% ../../../nbs/lib/formats/lerobot/read.ipynb #3b731fcc
-@dataclass(eq=False, slots=True)
-class LeRobotRecording:
+class LeRobotRecording(Recording):
     "An episode of a LeRobot dataset."
 
     origin: LeRobotOrigin
-    entry: Entry
-    episode_index: int
-    length: int
-    first_index: int
-    tasks: list[str]
-    discarded: bool
-    split: str
-    metadata: dict[str, Any]
+    stores_bookkeeping = BOOKKEEPING
 
-    def table(self) -> StoredTable:
+    def __init__(self, origin: LeRobotOrigin, position: int, first_index: int) -> None:
+        super().__init__(origin, position)
+        self.entry, self.first_index = origin.entries[position], first_index
+        self.episode_index, self.length, self.tasks = (self.entry[key] for key in ("episode_index", "length", "tasks"))
+
+    def read(self, columns: Sequence[str]) -> pa.Table:
+        self.origin.require_unchanged(self.origin.data.paths(self.entry))
+        return self.stored_table().read(columns)
+
+    def labels(self, kind: str) -> Mapping[int, str]:
+        return self.origin.labels.get(kind, {})
+
+    def row_bytes(self) -> float:
+        return self.stored_table().row_bytes()
+
+    def require_writable(self, cameras: Collection[str]) -> None:
+        self.stored_table().require_sound()
+        for name in (name for name in cameras if name in self.origin.videos):
+            with located(self.episode_index, name):
+                self._require_true_rate(index_video(self.origin.videos[name].window(self.entry)[0]))
+
+    def _require_true_rate(self, index: VideoIndex) -> None:
+        "Where rows and video agree on another rate than the declared one, writing would change the speed of both."
+        fps = self.origin.fps
+        if same_rate(index, fps) or self.length < 2:
+            return
+        step = np.median(np.diff(to_numpy(self.read(["timestamp"])[0])))
+        if abs(step * index.rate - 1) < 0.01:
+            cause = f"the video and the timestamps run at {index.rate:.5g} fps, but info.json says {fps:g}"
+            raise DamagedError("wrong-fps", index.path, f"{cause}; correct it there")
+
+    def stored_table(self) -> StoredTable:
         origin = self.origin
         texts = self.tasks or list(origin.task_numbers)[:2]
         only_task = origin.task_numbers.get(texts[0]) if len(texts) == 1 else None
@@ -163,29 +191,23 @@ class LeRobotRecording:
         numbering = self.episode_index, self.length, self.first_index, only_task
         return StoredTable(origin.root, path, rows, *numbering, origin.fps, origin.types)
 
-    def camera(self, name: str) -> tuple[FrameSource, list[Note]]:
+    def camera(self, name: str) -> FrameSource:
+        self.origin.require_unchanged(self.origin.videos.get(name, self.origin.data).paths(self.entry))
         depth = DepthScale.of(self.origin.features[name])
         if name not in self.origin.videos:
-            table = self.table()
-            return ImageList(table.path, ImageColumn(table, name), (range(self.length),), bool(depth)), []
+            table = self.stored_table()
+            return ImageList(table.path, ImageColumn(table, name), (range(self.length),), bool(depth))
         path, window = self.origin.videos[name].window(self.entry)
         index, (height, width) = index_video(path), picture_shape(self.origin.features[name])[:2]
         if (index.format.height, index.format.width) != (height, width):
             cause = f"the video is {index.format.width}x{index.format.height}, but other episodes' are {width}x{height}"
             raise DamagedError("frame-size", path, cause)
         frames, notes = pair_frames(
-            index, window, self.length, self.origin.fps, lambda: to_numpy(self.table().read(["timestamp"])[0])
+            index, window, self.length, self.origin.fps, lambda: to_numpy(self.stored_table().read(["timestamp"])[0])
         )
         if self.origin.videos[name].is_shifted(self.entry, index, window):
             notes.append(Note("window-shifted", "Video windows that miss their frames are found by counting"))
-        return VideoClip(path, frames, depth), notes
-
-    def spans(self) -> dict[str, list[Span]]:
-        try:
-            return read_spans(self.metadata, self.origin.fps)
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
-            cause = f"an annotation has no usable frame range ({type(error).__name__}: {error})"
-            raise DamagedError("bad-annotation", self.origin.root / "meta", cause, self.episode_index) from None
+        return VideoClip(path, frames, depth, notes=tuple(notes))
 
     def camera_stats(self, name: str) -> Mapping[str, Any] | None:
         return self.origin.stored_camera_stats.get(self.episode_index, {}).get(name)
@@ -198,7 +220,7 @@ class LeRobotRecording:
         paths = [path for files in (self.origin.data, *videos) for path in files.paths(self.entry)]
         if not any(map(is_placeholder, paths)):  # the rows may be elsewhere, but it takes reading to know
             with suppress(DamagedError):
-                paths.append(self.table().path)
+                paths.append(self.stored_table().path)
         return paths
 
 # %% ../../../nbs/lib/formats/lerobot/read.ipynb #90ff5cb1
@@ -210,21 +232,26 @@ def _discarded(origin: LeRobotOrigin) -> set[int]:
     return set(map(int, numbers))
 
 
-def open_lerobot(root: Path, with_modality: bool = True) -> Dataset:
-    "The LeRobot dataset in a folder."
-    origin = LeRobotOrigin(root, with_modality)
+def _recordings(origin: LeRobotOrigin) -> list[LeRobotRecording]:
     discarded = _discarded(origin)
     splits = sorted(read_splits(origin.info).items(), key=lambda split: len(split[1]))
     keys = {key for entry in origin.entries for key in entry} - {"episode_index", "length", "tasks", "split"}
     other_keys = {key for key in keys if not POINTER_KEY.match(key)}
-    firsts = accumulate((entry["length"] for entry in origin.entries), initial=0)
-    for entry, first in zip(origin.entries, firsts, strict=False):
-        number = entry["episode_index"]
-        split = entry.get("split") or next((name for name, numbers in splits if number in numbers), "train")
-        metadata = {key: value for key, value in entry.items() if key in other_keys}
-        facts = entry["length"], first, entry["tasks"], number in discarded, str(split), metadata
-        origin.recordings.append(LeRobotRecording(origin, entry, number, *facts))
-    episodes = [Episode(recording, origin.features) for recording in origin.recordings]
+    recordings, first_index = [], 0
+    for position, entry in enumerate(origin.entries):
+        recording = LeRobotRecording(origin, position, first_index)
+        in_splits = (name for name, numbers in splits if entry["episode_index"] in numbers)
+        recording.split = str(entry.get("split") or next(in_splits, "train"))
+        recording.discarded = recording.episode_index in discarded
+        recording.metadata = {key: value for key, value in entry.items() if key in other_keys}
+        recordings.append(recording)
+        first_index += recording.length
+    return recordings
+
+
+def open_lerobot(root: Path, context: Context = LOCAL, with_modality: bool = True) -> Dataset:
+    "The LeRobot dataset in a folder."
+    origin = LeRobotOrigin(root, with_modality)
     info = {key: value for key, value in origin.info.items() if key not in _DERIVED_KEYS}
     notes = [replace(note, place=f"{root.name} {note.place}".strip()) for note in origin.notes]
-    return Dataset(episodes, origin.fps, origin.features, [origin], info, origin.modality, notes)
+    return stored_dataset(origin, info, notes)

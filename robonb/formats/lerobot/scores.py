@@ -47,7 +47,7 @@ def find_scores(plan: Plan) -> tuple[dict[str, dict[Origin, pa.Schema]], list[No
 def write_scores(plan: Plan, name: str, schemas: dict[Origin, pa.Schema], root: Path) -> None:
     "One scores file for the planned dataset, with a row group per episode."
     schema = next(iter(schemas.values()))
-    totals = {"total_episodes": len(plan.episodes), "total_frames": plan.first_indexes[-1]}
+    totals = {"total_episodes": len(plan.episodes), "total_frames": plan.numbering.first_indexes[-1]}
     identity = json.dumps(json.loads(schema.metadata[_DATASET]) | totals, sort_keys=True, separators=(",", ":"))
     schema = schema.with_metadata(schema.metadata | {_DATASET: identity})
     with atomic_file(root / name) as temporary, pq.ParquetWriter(temporary, schema) as writer:
@@ -58,7 +58,9 @@ def write_scores(plan: Plan, name: str, schemas: dict[Origin, pa.Schema], root: 
             table = read_rows(origin.root / name, schema.names, stored)
             table = table.filter(np.isin(to_numpy(table["frame_index"]), rows))
             frames = np.searchsorted(rows, to_numpy(table["frame_index"]))
-            keys = dict(zip(_KEYS, (frames + plan.first_indexes[at], np.full(len(frames), at), frames), strict=True))
+            keys = dict(
+                zip(_KEYS, (frames + plan.numbering.first_indexes[at], np.full(len(frames), at), frames), strict=True)
+            )
             if len(table):
                 columns = [keys.get(column, table[column]) for column in schema.names]
                 writer.write_table(pa.table(columns, schema=schema))

@@ -65,22 +65,24 @@ class StoredTable:
     types: Mapping[str, ColumnType]
 
     def read(self, columns: Sequence[str] | None = None) -> pa.Table:
-        "The named columns. Reading them all also checks that the file has no others, and that its rows are in order."
+        "The named columns, or all."
         stored, count = parquet_outline(self.path)
         rows = self.rows or (range(count),)
         if (found := sum(map(len, rows))) != self.length:
-            raise DamagedError(
-                "length-mismatch", self.path, f"it holds {found} rows, but the metadata says {self.length}"
-            )
-        others = [name for name in stored if name not in self.types and not name.startswith(PANDAS_INDEX)]
-        if columns is None and others:
-            raise DamagedError("column-mismatch", self.path, f"it has columns that other episodes lack: {some(others)}")
-        names = list(columns or self.types)
+            cause = f"it holds {found} rows, but the metadata says {self.length}"
+            raise DamagedError("length-mismatch", self.path, cause)
+        names = list(self.types if columns is None else columns)
         table = read_rows(self.path, [name for name in names if name in stored], rows)
-        table = pa.table({name: self._column(table, name) for name in names})
-        if columns is None and all((np.diff(to_numpy(table[name])) < 0).any() for name in ("frame_index", "timestamp")):
+        return pa.table({name: self._column(table, name) for name in names})
+
+    def require_sound(self) -> None:
+        "Raise if the file has columns that other episodes lack, or if its rows are out of order."
+        order = self.read(["frame_index", "timestamp"])
+        stored, _ = parquet_outline(self.path)
+        if others := [name for name in stored if name not in self.types and not name.startswith(PANDAS_INDEX)]:
+            raise DamagedError("column-mismatch", self.path, f"it has columns that other episodes lack: {some(others)}")
+        if all((np.diff(to_numpy(column)) < 0).any() for column in order.columns):
             raise DamagedError("shuffled-rows", self.path, "its rows are not in the order of their frames and times")
-        return table
 
     def row_bytes(self) -> float:
         return file_stamp(self.path)[0] / parquet_outline(self.path)[1]

@@ -4,103 +4,76 @@
 __all__ = ['LeRobotWriter']
 
 # %% ../../../nbs/lib/formats/lerobot/write.ipynb #e98ca16e
+import filecmp
 import shutil
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from ...core.errors import OutputError, ParameterError
-from ...core.staging import staging
+from ...core.errors import Note, ParameterError, RobonbError
 from ...core.tasks import Runner, move_in
+from ...data.columns import colour_cameras
 from ...data.dataset import Dataset
-from ...data.episode import known_rate
+from ...data.episode import Episode
+from ...data.numbering import label_columns
 from .execute import Execution
-from .other_files import OtherFiles, find_other_files, is_edited
+from .other_files import OtherFiles, find_other_files
 from .plan import Plan, plan_notes
-from .read import open_lerobot
-from .replaced import expendable_in_place, expendable_when_overwriting
+from .replaced import needless_in_place
 from .scores import write_scores
-from .survey import label_columns, survey
-from .write_meta import write_meta
-from ..write_result import Skipped, WriteResult
-from ..writer import Writer, require_episodes
-from ...media.encode import frame_rate
+from .shaping import as_lerobot, with_video
+from .survey import Surveyed, survey
+from .write_meta import meta_notes, write_meta
+from ..writer import Keys, Outcome, Survey, Writer
 
 # %% ../../../nbs/lib/formats/lerobot/write.ipynb #115701f1
-def _execute(plan: Plan, skipped: list[Skipped], runner: Runner) -> Execution:
-    while errors := (execution := Execution(plan, runner)).run():
-        blamed = {(error.episode, folder): error for error in errors for folder in (error.path, *error.path.parents)}
-        found = [blamed.get((one.episode.episode_index, one.episode.recording.origin.root)) for one in plan.episodes]
-        if not any(found):
-            raise errors[0]
-        skipped += [Skipped(one.episode, error) for one, error in zip(plan.episodes, found, strict=True) if error]
-        plan = replace(plan, episodes=[one for one, error in zip(plan.episodes, found, strict=True) if not error])
-        require_episodes(plan.episodes, skipped)
-    return execution
-
-# %% ../../../nbs/lib/formats/lerobot/write.ipynb #dec60943
-def _assemble(execution: Execution, root: Path, in_place: bool) -> OtherFiles:
-    plan, others = execution.plan, find_other_files(execution.plan)
-    for name, source in others.carried.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, root / name)
-    for name, schemas in others.scores.items():
-        write_scores(plan, name, schemas, root)
-    write_meta(execution, root, in_place)
-    move_in(execution.placement.files, root)
-    written, lengths = open_lerobot(root), [len(one.episode) for one in plan.episodes]
-    if list(map(len, written)) != lengths or written.cameras != plan.dataset.cameras:
-        raise OutputError(f"The dataset staged in {root} does not read back as planned. The sources are unchanged.")
-    return others
-
-# %% ../../../nbs/lib/formats/lerobot/write.ipynb #f8dcf149
 @dataclass(frozen=True)
-class LeRobotWriter(Writer):
-    "Writes v2.1 or v3.0. `write_dataset` is the public way in."
+class LeRobotWriter(Writer[Surveyed, Plan]):
+    "Writes v2.1 or v3.0."
 
-    def write(self, parts: Mapping[str, Dataset]) -> dict[str, WriteResult]:
-        "Write each dataset into the subfolder of its name; the empty name is the output itself."
-        planned = {name: self._plan(dataset) for name, dataset in parts.items()}
-        output, in_place = self.destination.path, self.destination.in_place
-        if self.dry_run:
-            return {name: self._result(name, *one, find_other_files(one[0])) for name, one in planned.items()}
-        results = {}
-        with staging(output) as stage:
-            self.destination.require_replaceable(stage.recovered)
-            runner = Runner(stage.work, self.workers, self.executor, keep_going=self.skip_broken)
-            for name, (plan, skipped) in planned.items():
-                if in_place and stage.recovered and is_edited(plan):  # most likely the same edit, a second time
-                    raise OutputError(
-                        f"An interrupted run had already rewritten {output}, so this one changed nothing."
-                    )
-                execution = _execute(plan, skipped, runner)
-                others = _assemble(execution, stage.new / name, in_place)
-                results[name] = self._result(name, execution.plan, skipped, others, execution)
-                for origin in plan.dataset.origins:  # another run may have swapped a source since the survey
-                    origin.require_unchanged()
-            if in_place:
-                expendable = expendable_in_place(execution, skipped, [*others.carried, *others.scores])
-            else:
-                expendable = expendable_when_overwriting(output, stage.new)
-            removed = stage.publish(expendable, in_place)
-        return {name: replace(result, removed_path=removed) for name, result in results.items()}
+    def shaped(self, dataset: Dataset, keys: Keys) -> Dataset:
+        pixels = self.options.pixels
+        if not (pixels.codec or pixels.tuning):
+            return as_lerobot(dataset, keys)
+        if not colour_cameras(dataset.features):
+            raise ParameterError("codec, preset, crf and gop are for colour cameras, and this dataset has none.")
+        return with_video(as_lerobot(dataset, keys))
 
-    def _plan(self, dataset: Dataset) -> tuple[Plan, list[Skipped]]:
-        look = partial(survey, columns=label_columns(dataset), every_column=self.skip_broken)
-        surveyed, skipped = self.look_over(dataset, look)
-        if self.pixels.tuning and not surveyed[0].stills:
-            raise ParameterError("preset, crf and gop are for making video from RLDS, and this dataset is LeRobot.")
-        rate = frame_rate(known_rate(dataset.fps))  # rows must have the very rate that a video can
-        dataset = replace(dataset, fps=int(rate) if rate.denominator == 1 else float(rate))
-        plan = Plan(dataset, self.version, surveyed, self.pixels)
-        self.require_no_linked_source(one.episode for one in surveyed)
-        return plan, skipped
+    def look(self, dataset: Dataset) -> Callable[[Episode], Surveyed]:
+        columns = label_columns(dataset.description, dataset.origins)
+        return partial(survey, columns=columns, every_column=self.options.skip_broken)
 
-    def _result(
-        self, name: str, plan: Plan, skipped: list[Skipped], others: OtherFiles, done: Execution | None = None
-    ) -> WriteResult:
-        notes = [*plan.dataset.notes, *plan_notes(plan), *(done.notes if done else []), *others.notes]
-        reencoded = [written.reencoded_frames for written in done.written] if done else None
-        episodes = [one.episode for one in plan.episodes]
-        return WriteResult(self.destination.path / name, self.version, episodes, skipped, notes, reencoded)
+    def plan(self, survey: Survey[Surveyed]) -> Plan:
+        damaged = [*survey.shortened, *(one.episode for one in survey.skipped)]
+        return Plan(survey.dataset, self.version, [found for _, found in survey.fit], self.options.pixels, damaged)
+
+    def execute(self, plan: Plan, runner: Runner, root: Path) -> Outcome:
+        execution = Execution(plan)
+        execution.run(runner)
+        others = find_other_files(plan)
+        for name, source in others.carried.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(source, root / name)  # with its mode, so that a private file stays private
+        for name, schemas in others.scores.items():
+            write_scores(plan, name, schemas, root)
+        write_meta(execution, root, self.options.in_place, self.context.num_workers)
+        move_in(execution.placement.files, root)
+        for name, source in others.carried.items():
+            if not filecmp.cmp(source, root / name):
+                raise RobonbError(f"{source} changed while it was being copied. Run again.")
+        return self._outcome(execution, others, [written.reencoded_frames for written in execution.written])
+
+    def preview(self, plan: Plan) -> Outcome:
+        execution = Execution(plan)
+        execution.preview(self.context)
+        return self._outcome(execution, find_other_files(plan), None)
+
+    def _outcome(self, execution: Execution, others: OtherFiles, reencoded: list[int] | None) -> Outcome:
+        plan = execution.plan
+        notes: list[Note] = [*plan_notes(plan), *execution.notes, *meta_notes(plan), *others.notes]
+        needless = needless_in_place(execution, others) if self.options.in_place else set()
+        needless |= {name for name, path in others.carried.items() if path == self.destination.path / name}
+        return Outcome(
+            [one.episode for one in plan.episodes], plan.dataset.cameras, notes, reencoded, frozenset(needless)
+        )

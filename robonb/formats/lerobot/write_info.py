@@ -32,10 +32,11 @@ def _video_feature(camera: str, feature: Feature, execution: Execution) -> Featu
     plan = execution.plan
     written = describe_video(feature, plan.video_formats[camera])
     info = written["info"] | {"video.fps": plan.fps, "video.channels": picture_shape(written)[2]}
-    info["has_audio"] = all(camera in one.footage and one.footage[camera].has_audio for one in plan.episodes)
+    info["has_audio"] = all(one.footage[camera].has_audio for one in plan.episodes)
     info["has_audio"] &= not any(camera in one.lost_audio for one in execution.written)
     stale = set() if info["has_audio"] else {key for key in info if key.startswith("audio.")}
-    if video_info(feature).get("video.codec") != info["video.codec"]:
+    is_encoded = plan.tuning(camera) or not all(one.footage[camera].clip for one in plan.episodes)
+    if is_encoded or video_info(feature).get("video.codec") != info["video.codec"]:
         stale |= _ENCODER_KEYS
     info = {key: value for key, value in info.items() if key not in stale}
     return written | {key: info for key in ("info", "video_info") if key in written}
@@ -56,8 +57,9 @@ def dataset_info(execution: Execution, splits: Mapping[str, str] | None) -> dict
         "codebase_version": plan.version,
         "robot_type": None,
         "total_episodes": count,
-        "total_frames": plan.first_indexes[-1],
-        "total_tasks": len(plan.labels.numbers["task"]),
+        "total_frames": plan.numbering.first_indexes[-1],
+        "total_tasks": len(plan.numbering.numbers["task"]),
+        "chunks_size": plan.chunks_size,
         **plan.dataset.info,
         "fps": plan.fps,
         "splits": splits or {"train": f"0:{count}"},
@@ -69,7 +71,7 @@ def dataset_info(execution: Execution, splits: Mapping[str, str] | None) -> dict
         info |= plan.size_caps
     else:
         info |= {"total_videos": count * len(plan.video_formats), "total_chunks": -(-count // info["chunks_size"])}
-    discarded = [at for at, one in enumerate(plan.episodes) if one.episode.recording.discarded]
+    discarded = [at for at, one in enumerate(plan.episodes) if one.episode.discarded]
     if discarded or "discarded_episode_indices" in info:
         info["discarded_episode_indices"] = discarded
     if "video_keys" in info:

@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 
 from ...data.camera_stats import pool_camera_stats
 from ...data.stats import MOMENTS, describe_batches
+from ...data.view_stats import stats_record, stats_samples
 from .execute import Execution
-from .write_tables import stats_record, stats_samples
 
 _GROOT_STATS = ("mean", "std", "min", "max", "q01", "q99")
 _BATCH_VALUES = 2**18
@@ -35,7 +35,7 @@ def episode_stats(execution: Execution) -> Iterator[dict[str, Any]]:
         yield {name: stats[name] for name in plan.features if name in stats}
 
 # %% ../../../nbs/lib/formats/lerobot/write_stats.ipynb #49b309d8
-def dataset_stats(execution: Execution, scratch: Path) -> dict[str, Any]:
+def dataset_stats(execution: Execution, scratch: Path, workers: int | None) -> dict[str, Any]:
     "The content of stats.json."
     plan, shapes = execution.plan, execution.measured
     batch_rows = max(1, _BATCH_VALUES // sum(math.prod(execution.types[name][1]) for name in shapes))
@@ -46,8 +46,10 @@ def dataset_stats(execution: Execution, scratch: Path) -> dict[str, Any]:
                 for batch in file.iter_batches(batch_rows, columns=list(shapes), use_threads=False):
                     yield stats_samples(batch, shapes)
 
-    described = describe_batches(batches(), scratch, execution.runner.workers)
-    stats = {name: stats_record(described[name], shape, plan.first_indexes[-1]) for name, shape in shapes.items()}
+    described = describe_batches(batches(), scratch, workers)
+    stats = {
+        name: stats_record(described[name], shape, plan.numbering.first_indexes[-1]) for name, shape in shapes.items()
+    }
     if plan.version != "v3.0":
         return {name: {key: found[key] for key in _GROOT_STATS} for name, found in stats.items()}
     lengths = [len(one.episode) for one in plan.episodes]

@@ -6,16 +6,20 @@ __all__ = ['CutTask', 'MeasureTask', 'EncodeTask', 'JoinTask']
 # %% ../../../nbs/lib/formats/lerobot/write_videos.ipynb #e98ca16e
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ...core.errors import located
+import numpy as np
+
+from ...core.errors import OutputError, located
 from ...data.camera_stats import CameraStats, measure_camera
-from ...media.cameras import FrameSource, VideoClip
-from ...media.encode import can_be_lossless, converted, encode, frame_rate, image_options
+from ...data.episode import Episode
+from ...media.cameras import VideoClip
+from ...media.encode import can_be_lossless, converted, encode, frame_rate, image_options, piece_options
 from ...media.index import VideoFormat
 from ...media.join import join
+from ...media.mp4 import frame_count
 from ...media.ranges import expand
 from ...media.splice import splice
 
@@ -66,10 +70,10 @@ class MeasureTask(_ClipTask):
 # %% ../../../nbs/lib/formats/lerobot/write_videos.ipynb #12cae790
 @dataclass(frozen=True)
 class EncodeTask:
-    "One clip from images, which go to the encoder one by one."
+    "One clip from pictures, which go to the encoder one by one."
 
-    images: FrameSource
-    episode_index: int
+    episode: Episode = field(repr=False)
+    episode_key: str
     camera: str
     fps: float
     target: VideoFormat
@@ -78,17 +82,27 @@ class EncodeTask:
 
     @property
     def inputs(self) -> list[Path]:
-        return [self.images.path]
+        return self.episode.files()
 
     @property
     def frames(self) -> int:
-        return len(self.images)
+        return len(self.episode)
+
+    def _options(self, video: VideoClip | None) -> dict[str, str]:
+        if video is None:
+            return image_options(self.target.codec, dict(self.tuning))
+        gop = int(np.diff(video.index.seekable, append=len(video.index.ranks)).max())  # a short one stays short
+        options = piece_options(self.target.codec, gop, lossless=bool(video.depth)) | dict(self.tuning)
+        return {name: value for name, value in options.items() if not (name == "qp" and "crf" in options)}
 
     def run(self, path: Path) -> dict[str, Any]:
-        options = image_options(self.target.codec, dict(self.tuning))
-        with located(self.episode_index, self.camera):
-            encode(converted(self.images.native(), self.target), path, self.target, frame_rate(self.fps), options)
-            return {"copied": 0, "fault": None, "stats": measure_camera(self.images.sample())}
+        source, fps = self.episode.camera(self.camera), frame_rate(self.fps)
+        video = source.video
+        with located(self.episode.episode_index, self.camera):
+            encode(converted(source.native(), self.target), path, self.target, fps, self._options(video))
+            if frame_count(path) != len(source):
+                raise OutputError(f"The {self.target.codec} encoder lost frames of {self.camera}.")
+            return {"copied": 0, "fault": None, "stats": measure_camera(source.sample())}
 
 # %% ../../../nbs/lib/formats/lerobot/write_videos.ipynb #db273207
 @dataclass(frozen=True)

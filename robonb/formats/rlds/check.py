@@ -48,7 +48,7 @@ def _inspect_shard(recordings: Sequence[RldsRecording], deep: bool) -> tuple[lis
             defects += _value_defects(recording)
             for name in recording.origin.cameras:
                 with collecting(defects, recording.episode_index, name):
-                    images = recording.camera(name)[0]
+                    images = recording.camera(name)
                     for _ in (images if deep else images.take(np.arange(len(images))[:1])).pictures():
                         pass
     return defects, steps

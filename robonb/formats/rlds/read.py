@@ -6,30 +6,36 @@ __all__ = ['MAX_EPISODES', 'Stretch', 'RldsOrigin', 'RldsRecording', 'open_rlds'
 # %% ../../../nbs/lib/formats/rlds/read.ipynb #2f4ee937
 import bisect
 import functools
+import json
 import math
-from collections.abc import Iterable, Mapping
-from concurrent.futures import Executor
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
+import pyarrow as pa
+
 from ...core.cache import digest
+from ...core.context import Context
 from ...core.errors import DamagedError, Note, ParameterError, located, some
+from ...core.remote import fetch
+from ...core.settings import cache_folder
 from ...core.storage import inside, read_json, read_jsonl
-from ...data.dataset import Dataset
-from ...data.episode import Episode
+from ...data.columns import BOOKKEEPING, Features, colour_cameras, from_numpy, row_bytes
+from ...data.dataset import Dataset, stored_dataset
+from ...data.description import Modality, modality_feature, with_entries
 from ...data.lazy import LazyList
-from ...data.source import Recording
-from ...data.spans import Span
+from ...data.source import Origin, Recording
 from ..provenance import history_of
-from .folders import INFO, METADATA, PROVENANCE, dataset_name, rlds_files
+from .folders import FEATURES, INFO, METADATA, PROVENANCE, dataset_name, rlds_files
 from .images import RecordImages, sized
-from .index import Record, Shard, index_shards, shard_index
-from .instructions import instruction_leaves, step_tasks
+from .index import Record, Shard, index_shards, require_records, shard_index
+from .instructions import instruction_leaves, step_tasks, texts_of
 from .known import BGR_IN_ANY, KNOWN, UNKNOWN, Known, known_name
 from .schema import Leaf, read_description, split_instructions
-from .table import ADDED, RecordTable, as_feature, episode_metadata
+from .table import as_column, as_feature, episode_metadata
 
 MAX_EPISODES = 10_000_000
 
@@ -68,21 +74,23 @@ def _own_metadata(root: Path) -> dict[str, Any] | None:
     return read_json(root / METADATA).get("robonb") if is_own else None
 
 
-def _modality(stored: dict[str, Any] | None) -> dict[str, Any] | None:
-    "Annotations other than the task are texts in RLDS, and no longer the numbers that modality.json promises."
+def _modality(own: Mapping[str, Any]) -> Modality:
+    "modality.json, without annotations that are stored as texts and not known to stand for numbers."
+    stored: Modality = own.get("modality")
     annotations = (stored or {}).get("annotation") or {}
-    tasks = {name: one for name, one in annotations.items() if one.get("original_key") == "task_index"}
-    return stored and stored | {"annotation": tasks}
+    named = {modality_feature("annotation", name, entry) for name, entry in annotations.items()}
+    return with_entries(stored, named - {"task_index", *own.get("labels", {})}, lambda *_: {})
 
 # %% ../../../nbs/lib/formats/rlds/read.ipynb #89437b88
-class RldsOrigin:
+class RldsOrigin(Origin):
     "One split of a TFDS folder."
 
     format, is_lazy = "rlds", True
+    recordings: Sequence["RldsRecording"]
 
     def __init__(self, root: Path, cache: Path, split: str | None, fps: float | None, bgr: bool | None) -> None:
-        self._opened_with = root, cache, split, fps, bgr
-        self.root = root
+        fetch([*root.glob("*.json")], quietly=True)
+        super().__init__(root, [root / name for name in (INFO, FEATURES, METADATA)], (root, cache, split, fps, bgr))
         self.name = dataset_name(root)
         self.info, self.schema = read_description(root)
         if not self.info.splits:
@@ -98,21 +106,20 @@ class RldsOrigin:
         self.own = _own_metadata(root) or {}
         if self.own:  # it is RGB and has its own rate, whatever it is called
             self.known = Known(self.own["fps"], self.known.cameras)
-        self.modality = _modality(self.own.get("modality"))
+        self.modality = _modality(self.own)
         self.fps = fps or self.known.fps
         self.bgr_in = self.known.bgr_in if bgr is None else BGR_IN_ANY if bgr else ()
         self.instructions = instruction_leaves(self.schema, self.known.instruction)
-        self.labels: dict[str, dict[int, str]] = {"task": {}}  # filled as episodes are read
-        self.label_extras: Mapping[str, Mapping[int, dict[str, Any]]] = {"task": {}}
+        self.label_columns: Mapping[str, str] = self.own.get("labels", {})
+        self.labels = {kind: {} for kind in self.label_columns.values()}  # each episode has a table of its own
         self._starts = list(accumulate((len(stretch.numbers) for stretch in self.stretches), initial=0))
         self.recordings = LazyList(self._starts[-1], self._recording)
 
-    def __reduce__(self) -> tuple[Any, ...]:  # another process opens it anew
-        return RldsOrigin, self._opened_with
-
     def _recording(self, position: int) -> "RldsRecording":
         at = bisect.bisect_right(self._starts, position) - 1
-        return RldsRecording(self, self.stretches[at], self.stretches[at].numbers[position - self._starts[at]])
+        return RldsRecording(
+            self, position, self.stretches[at], self.stretches[at].numbers[position - self._starts[at]]
+        )
 
     @functools.cached_property
     def cameras(self) -> dict[str, Leaf]:
@@ -122,14 +129,16 @@ class RldsOrigin:
         return {leaf.name: sized(leaf, record) for leaf in self.schema.cameras}
 
     @functools.cached_property
-    def features(self) -> dict[str, dict[str, Any]]:
+    def features(self) -> Features:  # type: ignore[override]
         steps = {leaf.name: leaf for leaf in self.schema.leaves.values() if leaf.per_step} | self.cameras
         names = {name: {"names": listed} for name, listed in self.own.get("names", {}).items()}
-        return {name: as_feature(leaf) | names.get(name, {}) for name, leaf in steps.items()} | ADDED
+        features = {name: as_feature(leaf) | names.get(name, {}) for name, leaf in steps.items()}
+        numbers = [*self.label_columns, "frame_index", "episode_index", "task_index"]
+        return features | dict.fromkeys(numbers, BOOKKEEPING["index"])
 
-    @property
-    def declared_dtypes(self) -> dict[str, Any]:
-        return {}  # what is stored always has the declared type
+    @functools.cached_property
+    def columns(self) -> dict[str, Leaf]:
+        return {leaf.name: leaf for leaf in self.schema.leaves.values() if leaf.per_step and leaf.storage != "image"}
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -143,39 +152,28 @@ class RldsOrigin:
         splits = groupby(lines, lambda line: str(line.get("split")))
         return {(split, at): line for split, group in splits for at, line in enumerate(group)}
 
-    def prepare(self, recordings: Iterable[Recording], workers: int | None, executor: Executor | None) -> None:
+    def prepare(self, recordings: Iterable[Recording], context: Context) -> None:
         shards = {cast(RldsRecording, recording).stretch.shard for recording in recordings}
-        index_shards(shards, workers, executor)
+        index_shards(shards, context.num_workers, context.executor)
 
     def own_files(self) -> set[str]:
         return rlds_files(self.root) | {str(name) for part in self.info.splits.values() for name in part.filenames}
 
-    def holds_unlisted_rows(self) -> bool:
-        return False
-
-    def require_unchanged(self) -> None:
-        "Each read checks its own shard."
+    def require_complete(self) -> None:
+        for stretch in self.stretches:
+            require_records(stretch.shard)
 
 # %% ../../../nbs/lib/formats/rlds/read.ipynb #020221fb
-@dataclass(eq=False)
-class RldsRecording:
+class RldsRecording(Recording):
     "One record."
 
     origin: RldsOrigin
-    stretch: Stretch
-    number: int  # in the shard
-    discarded: bool = False
+    stores_bookkeeping = ("task_index",)
 
-    def __getstate__(self) -> dict[str, Any]:  # without what was read, which the origin must learn again
-        return {name: value for name, value in vars(self).items() if name not in ("record", "_task_runs")}
-
-    @property
-    def episode_index(self) -> int:
-        return self.stretch.split_start + self.stretch.first_in_split + self.number
-
-    @property
-    def split(self) -> str:
-        return self.stretch.split
+    def __init__(self, origin: RldsOrigin, position: int, stretch: Stretch, number: int) -> None:
+        super().__init__(origin, position)
+        self.stretch, self.number, self.split = stretch, number, stretch.split  # the number is that in the shard
+        self.episode_index = stretch.split_start + stretch.first_in_split + number
 
     @functools.cached_property
     def record(self) -> Record:
@@ -183,39 +181,64 @@ class RldsRecording:
             return shard_index(self.stretch.shard)[self.number]
 
     @property
-    def length(self) -> int:
+    def length(self) -> int:  # type: ignore[override]
         return self.record.length
 
     @functools.cached_property
-    def _task_runs(self) -> tuple[tuple[int, int], ...]:
+    def _text_runs(self) -> dict[str, list[tuple[str, int]]]:
+        "For each column of texts that are numbered: each text, and for how many steps it holds."
         with located(self.episode_index):
-            texts = step_tasks(self.record, self.origin.instructions)
-        numbers = {text: self.episode_index + at * MAX_EPISODES for at, text in enumerate(dict.fromkeys(texts))}
-        self.origin.labels["task"].update({number: text for text, number in numbers.items()})
-        return tuple((numbers[text], len(list(run))) for text, run in groupby(texts))
+            texts = {"task_index": step_tasks(self.record, self.origin.instructions)}
+            texts |= {
+                name: texts_of(self.record.values(self.origin.columns[name])) for name in self.origin.label_columns
+            }
+        return {name: [(text, len(list(run))) for text, run in groupby(rows)] for name, rows in texts.items()}
 
     @property
-    def tasks(self) -> list[str]:
-        texts = (self.origin.labels["task"][number] for number, _ in self._task_runs)
-        return list(dict.fromkeys(filter(None, texts)))
+    def tasks(self) -> list[str]:  # type: ignore[override]
+        return list(dict.fromkeys(text for text, _ in self._text_runs["task_index"] if text))
+
+    def labels(self, kind: str) -> Mapping[int, str]:
+        columns = [name for name in self._text_runs if self.origin.label_columns.get(name, "task") == kind]
+        return dict(enumerate(dict.fromkeys(text for name in columns for text, _ in self._text_runs[name])))
 
     @property
-    def metadata(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:  # type: ignore[override]
         with located(self.episode_index):
-            return episode_metadata(self.record)
+            stored = episode_metadata(self.record)
+        for name, fact in self.origin.own.get("facts", {}).items():
+            value = stored.pop(name)
+            if (value := json.loads(value) if fact["json"] else value) is not None:
+                stored[fact["name"]] = value
+        return stored
 
-    def table(self) -> RecordTable:
-        return RecordTable(self.record, self.episode_index, self._task_runs)
+    def _numbers(self, column: str) -> pa.Array:
+        numbers = {text: at for at, text in self.labels(self.origin.label_columns.get(column, "task")).items()}
+        if column != "task_index":
+            numbers[""] = -1
+        runs = self._text_runs[column]
+        return from_numpy(
+            np.repeat(np.array([numbers[text] for text, _ in runs], np.int64), [count for _, count in runs])
+        )
 
-    def camera(self, name: str) -> tuple[RecordImages, list[Note]]:
+    def read(self, columns: Sequence[str]) -> pa.Table:
+        self.origin.require_unchanged()  # each read checks its own shard
+        made = {}
+        for name in columns:
+            if name == "task_index" or name in self.origin.label_columns:
+                made[name] = self._numbers(name)
+            else:
+                made[name] = as_column(self.record.values(self.origin.columns[name]), self.origin.columns[name])
+        return pa.table(made)
+
+    def camera(self, name: str) -> RecordImages:
         leaf = sized(self.origin.schema.leaves[self.origin.cameras[name].key], self.record)
-        return RecordImages(self.record, leaf, (range(self.length),), self.origin.bgr_in), []
+        return RecordImages(self.record, leaf, (range(self.length),), self.origin.bgr_in)
 
-    def spans(self) -> dict[str, list[Span]]:
-        return {}
-
-    def camera_stats(self, name: str) -> None:
-        return None
+    def row_bytes(self) -> float:
+        "In a table, that is. Colour goes into video."
+        features = self.origin.features
+        return row_bytes({name: item for name, item in features.items() if name not in colour_cameras(features)})
 
     def history(self) -> list[dict[str, Any]]:
         return history_of(self.origin.provenance.get((self.split, self.stretch.first_in_split + self.number), {}))
@@ -225,14 +248,13 @@ class RldsRecording:
 
 # %% ../../../nbs/lib/formats/rlds/read.ipynb #17cd60c3
 def open_rlds(
-    root: Path, cache: Path, split: str | None = None, fps: float | None = None, bgr: bool | None = None
+    root: Path, context: Context, split: str | None = None, fps: float | None = None, bgr: bool | None = None
 ) -> Dataset:
     "The dataset in a TFDS version folder."
     if fps is not None and not (math.isfinite(fps) and fps > 0):
         raise ParameterError(f"fps must be above 0, not {fps}.")
-    origin = RldsOrigin(root, cache, split, int(fps) if fps and fps == int(fps) else fps, bgr)
+    origin = RldsOrigin(root, cache_folder(context.cache_dir), split, int(fps) if fps and fps == int(fps) else fps, bgr)
     others = [name for name in origin.info.splits if name != origin.split] if split is None else []
     text = f"Only the split {origin.split} is read; split= chooses {some(others)} or all"
     notes = [Note("other-splits", text)] if others else []
-    members = LazyList(len(origin.recordings), lambda at: Episode(origin.recordings[at], origin.features))
-    return Dataset(members, origin.fps, origin.features, [origin], origin.own.get("info", {}), origin.modality, notes)
+    return stored_dataset(origin, origin.own.get("info", {}), notes)

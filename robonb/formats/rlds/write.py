@@ -6,55 +6,48 @@ __all__ = ['SHARD_BYTES', 'tfds_name', 'RldsWriter']
 # %% ../../../nbs/lib/formats/rlds/write.ipynb #a39d6bf2
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
 
-from ...core.errors import DamagedError, Note, ParameterError, located
-from ...core.staging import staging
+from ...core.errors import Note, ParameterError, RobonbError, located, raise_damage
 from ...core.storage import read_json, walk_files, write_json, write_jsonl
 from ...core.tasks import Runner, move_in
-from ...data.columns import is_numeric, picture_shape, to_numpy
+from ...data.columns import row_bytes
+from ...data.combine import joined, suggestions
 from ...data.dataset import Dataset
 from ...data.episode import Episode
-from ..lerobot.placement import pack
-from ..lerobot.replaced import expendable_when_overwriting
-from ..lerobot.survey import edited_metadata, label_columns, used_labels
+from ...data.numbering import label_columns, used_labels
 from ..provenance import provenance_line
 from .folders import INFO, METADATA, PROVENANCE, dataset_name
-from .images import RecordImages, encoding_of
-from .write_schema import Field, fields_of, schema_notes, tfds_features
+from .write_schema import Field, fields_of, schema_notes, tfds_features, way_back
 from .write_shard import EpisodePart, ShardTask
-from ..write_result import Skipped, WriteResult
-from ..writer import Writer, require_episodes
-from ...media.cameras import ImageList
+from ..write_result import place_of
+from ..writer import Keys, Outcome, Survey, Writer
 from ...media.pixel_options import PixelOptions
+from ...media.ranges import pack
 
 SHARD_BYTES = 256 * 2**20
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 # %% ../../../nbs/lib/formats/rlds/write.ipynb #1161db56
-def _part(episode: Episode, columns: Mapping[str, str]) -> EpisodePart:
-    with located(episode.episode_index):
-        table = episode.recording.table()
-        stored = table.read(list(columns))
-    labels = used_labels(episode, {name: to_numpy(stored[name])[episode.rows] for name in columns}, columns)
-    cameras = {name: episode.camera(name) for name in episode.cameras}
-    return EpisodePart(table, episode.steps, episode.recording.origin.fps, cameras, labels, edited_metadata(episode)[0])
+def _part(columns: Mapping[str, str], episode: Episode) -> EpisodePart:
+    for name in episode.cameras:
+        with located(episode.episode_index, name):
+            episode.camera(name).as_packets()  # raises if the video is too short
+    return EpisodePart(episode, episode.key, used_labels(episode, columns).texts, episode.metadata)
 
 
-def _image_feature(episode: Episode, camera: str, pixels: PixelOptions) -> Any:
-    source, picture = episode.camera(camera).take(np.arange(1)), episode.frames(camera, [0])[0]
-    encoding = encoding_of(next(iter(source.files()))) if isinstance(source, ImageList | RecordImages) else "jpeg"
-    shape = (*pixels.new_size(*picture.shape[:2]), picture.shape[2])
-    dtype = picture.dtype if picture.dtype.name in ("uint8", "uint16") else "float32"
-    return tfds.features.Image(
-        shape=shape, dtype=np.dtype(dtype).type, encoding_format=encoding if dtype == "uint8" else "png"
-    )
+def _image_feature(episode: Episode, camera: str) -> Any:
+    picture, stored_as = episode.frames(camera, [0])[0], episode.camera(camera).encoding
+    dtype = picture.dtype.name if picture.dtype.name in ("uint8", "uint16") else "float32"
+    encoding = "jpeg" if dtype == "uint8" and stored_as in (None, "jpeg") else "png"
+    return tfds.features.Image(shape=picture.shape, dtype=np.dtype(dtype).type, encoding_format=encoding)
 
 
 def tfds_name(text: str) -> str:
@@ -66,9 +59,11 @@ def tfds_name(text: str) -> str:
 class _Plan:
     dataset: Dataset
     fields: Sequence[Field]
-    shards: Sequence[tuple[str, Sequence[Episode], ShardTask]]  # with the split of each
-    skipped: list[Skipped]
-    notes: Sequence[Note]
+    shards: Sequence[tuple[str, ShardTask]]  # with the split of each
+
+    @property
+    def episodes(self) -> list[Episode]:
+        return [part.episode for _, task in self.shards for part in task.parts]
 
 
 def _describe(root: Path, output: Path, plan: _Plan, shards: Mapping[str, Sequence[tuple[Path, list[int]]]]) -> None:
@@ -93,87 +88,76 @@ def _describe(root: Path, output: Path, plan: _Plan, shards: Mapping[str, Sequen
     info.set_splits(tfds.core.SplitDict(splits))
     info.write_to_directory(root)
     move_in(moves, root)
-    names = {
-        name: item["names"] for name, item in plan.dataset.features.items() if is_numeric(item) and item.get("names")
-    }
-    own = {"fps": plan.dataset.fps, "info": plan.dataset.info, "modality": plan.dataset.modality, "names": names}
-    write_json(root / METADATA, earlier | {"robonb": own})
+    write_json(root / METADATA, earlier | {"robonb": way_back(plan.dataset, plan.fields)})
 
 # %% ../../../nbs/lib/formats/rlds/write.ipynb #a04f4736
-def _in_shards(
-    found: Sequence[tuple[Episode, EpisodePart]], step_bytes: float
-) -> Iterator[tuple[str, tuple[Episode, ...], tuple[EpisodePart, ...]]]:
-    "The split, the episodes and the parts of each shard."
-    total_bytes = step_bytes * sum(len(episode) for episode, _ in found)
+def _in_shards(parts: Sequence[EpisodePart], step_bytes: float) -> Iterator[tuple[str, list[EpisodePart]]]:
+    "The split and the parts of each shard."
+    total_bytes = step_bytes * sum(len(part.episode) for part in parts)
     most_steps = min(SHARD_BYTES, max(SHARD_BYTES / 16, total_bytes / 32)) / step_bytes
-    for split in dict.fromkeys(episode.split for episode, _ in found):
-        members = (one for one in found if one[0].split == split)
-        for group in pack(members, lambda one: [len(one[0])], [most_steps]):
-            episodes, parts = zip(*group, strict=True)
-            yield split, episodes, parts
+    for split in dict.fromkeys(part.episode.split for part in parts):
+        members = (part for part in parts if part.episode.split == split)
+        for group in pack(members, lambda part: [len(part.episode)], [most_steps]):
+            yield tfds_name(split), group
 
 # %% ../../../nbs/lib/formats/rlds/write.ipynb #b0cc185e
 @dataclass(frozen=True)
-class RldsWriter(Writer):
-    "The settings of one write. `write_dataset` is the public way in."
+class RldsWriter(Writer[EpisodePart, _Plan]):
+    "Writes a TFDS version folder."
 
-    def write(self, parts: Mapping[str, Dataset]) -> dict[str, WriteResult]:
-        "Write the datasets as one. RLDS has splits of its own, so the parts of a split are those."
-        if self.pixels.codec or self.pixels.reencode or self.pixels.tuning:
+    holds_splits = True
+
+    def shaped(self, dataset: Dataset, keys: Keys) -> Dataset:
+        if self.options.pixels != PixelOptions():
             raise ParameterError("RLDS holds images, so codec, reencode, preset, crf and gop do not apply.")
-        whole = replace(next(iter(parts.values())), members=[episode for part in parts.values() for episode in part])
-        plan, output = self._plan(whole), self.destination.path
-        if self.dry_run:
-            episodes = [episode for _, group, _ in plan.shards for episode in group]
-            return {"": WriteResult(output, "rlds", episodes, plan.skipped, plan.notes)}
-        with staging(output) as stage:
-            self.destination.require_replaceable(stage.recovered)
-            episodes = self._execute(plan, Runner(stage.work, self.workers, self.executor), stage.new)
-            for origin in whole.origins:
-                origin.require_unchanged()
-            removed = stage.publish(expendable_when_overwriting(output, stage.new))
-        return {"": WriteResult(output, "rlds", episodes, plan.skipped, plan.notes, [], removed)}
+        dataset = joined(dataset, *keys)
+        text = "Discarded episodes are left out, since RLDS cannot mark them"
+        notes = [Note("discarded", text, place_of(episode)) for episode in dataset if episode.discarded]
+        members = [episode for episode in dataset if not episode.discarded]
+        if notes and not members:
+            raise RobonbError("No episode is left to write: all are discarded, and RLDS cannot mark them.")
+        return replace(dataset, members=members, notes=[*dataset.notes, *notes, *suggestions(dataset.features)])
 
-    def _plan(self, dataset: Dataset) -> _Plan:
-        columns = {"task_index": "task"} if dataset.is_lazy else label_columns(dataset)
-        found, skipped = self.look_over(dataset, lambda episode: (episode, _part(episode, columns)))
-        self.require_no_linked_source([episode for episode, _ in found])
-        cameras = {name: _image_feature(found[0][0], name, self.pixels) for name in dataset.cameras}
-        resized = tuple(name for name in cameras if cameras[name].shape != picture_shape(dataset.features[name]))
-        fields = tuple(fields_of(dataset, cameras, [part.metadata for _, part in found]))
-        step_bytes = found[0][1].table.row_bytes() + sum(math.prod(image.shape) / 10 for image in cameras.values())
-        shards = [
-            (tfds_name(split), episodes, ShardTask(parts, fields, resized, self.skip_broken))
-            for split, episodes, parts in _in_shards(found, step_bytes)
-        ]
-        notes = [*dataset.notes, *schema_notes(dataset, fields)]
-        for origin in dataset.origins:
+    def look(self, dataset: Dataset) -> Callable[[Episode], EpisodePart]:
+        return partial(_part, label_columns(dataset.description, dataset.origins))
+
+    def plan(self, survey: Survey[EpisodePart]) -> _Plan:
+        dataset, fit = survey.dataset, dict(survey.fit)
+        cameras = {name: _image_feature(next(iter(fit)), name) for name in dataset.cameras}
+        parts = [part for _, part in survey.found]
+        fields = tuple(fields_of(dataset, cameras, [part.metadata for part in parts]))
+        columns = {name: item for name, item in dataset.features.items() if name not in cameras}
+        step_bytes = row_bytes(columns) + sum(math.prod(image.shape) / 10 for image in cameras.values())
+        shards = []
+        for split, group in _in_shards(parts, step_bytes):
+            if sound := tuple(part for part in group if part.episode in fit):
+                shards.append((split, ShardTask(sound, fields, self.options.skip_broken)))
+        return _Plan(dataset, fields, shards)
+
+    def execute(self, plan: _Plan, runner: Runner, root: Path) -> Outcome:
+        staged = runner.run([task for _, task in plan.shards], "Writing")
+        raise_damage(item.error for item in staged)
+        lines: list[dict[str, Any]] = []
+        shards: dict[str, list[tuple[Path, list[int]]]] = {}
+        for (split, task), item in zip(plan.shards, staged, strict=True):
+            results = item.result()
+            for part, result in zip(task.parts, results, strict=True):
+                lines.append({"split": split} | provenance_line(len(lines), part.episode, result["timestamps"]))
+            shards.setdefault(split, []).append((item.file, [result["bytes"] for result in results]))
+        _describe(root, self.destination.path, plan, shards)
+        write_jsonl(root / PROVENANCE, lines)
+        return replace(self.preview(plan), reencoded_frames=[])
+
+    def preview(self, plan: _Plan) -> Outcome:
+        notes, output = schema_notes(plan.dataset, plan.fields), self.destination.path
+        for origin in plan.dataset.origins:
             others = sorted(name for name in set(walk_files(origin.root)) - origin.own_files() if name[0] != ".")
             notes += [
                 Note("other-file", "RLDS has no place for other files, so they are left out", name) for name in others
             ]
-        if dataset_name(self.destination.path) == self.destination.path.name:
+        if dataset_name(output) == output.name:
             notes.append(
                 Note("tfds-folder", "Octo and OpenVLA find it by name only if it is in <data_dir>/<name>/1.0.0")
             )
-        return _Plan(dataset, fields, shards, skipped, notes)
-
-    def _execute(self, plan: _Plan, runner: Runner, root: Path) -> list[Episode]:
-        written = []
-        lines = list[dict[str, Any]]()
-        shards = dict[str, list[tuple[Path, list[int]]]]()
-        staged = runner.run([task for _, _, task in plan.shards], "Writing")
-        for (split, episodes, _), item in zip(plan.shards, staged, strict=True):
-            results = item.result()
-            for episode, result in zip(episodes, results, strict=True):
-                if damage := result.get("damage"):
-                    plan.skipped.append(Skipped(episode, DamagedError(damage[0], Path(damage[1]), *damage[2:])))
-                else:
-                    lines.append({"split": split} | provenance_line(len(lines), episode, result["timestamps"]))
-                    written.append(episode)
-            if sizes := [result["bytes"] for result in results if "bytes" in result]:
-                shards.setdefault(split, []).append((item.file, sizes))
-        require_episodes(written, plan.skipped)
-        _describe(root, self.destination.path, plan, shards)
-        write_jsonl(root / PROVENANCE, lines)
-        return written
+        images = [field.path for field in plan.fields if field.kind == "images" and field.path[0] == "steps"]
+        return Outcome(plan.episodes, [".".join(path[1:]).replace("/", ".") for path in images], notes, None)

@@ -4,8 +4,9 @@
 __all__ = ['image_files', 'EpisodePart', 'ShardTask']
 
 # %% ../../../nbs/lib/formats/rlds/write_shard.ipynb #e3f9197a
+import dataclasses
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,39 +15,38 @@ import numpy as np
 import pyarrow as pa
 import tensorflow_datasets as tfds
 
-from ...core.errors import DamagedError, OutputError, located
+from ...core.errors import DamagedError, OutputError, located, raise_damage
+from ...core.stopping import stop_if_asked
 from ...data.columns import to_numpy
-from ...data.source import TableSource
-from ...data.steps import Keep, apply_steps, kept_rows
+from ...data.episode import Episode
 from ..provenance import off_grid
-from .images import RecordImages, encode_image
+from .images import encode_image
 from .records import MAX_RECORD_BYTES, bytes_feature, example_of, framed
 from .schema import feature_of
 from .write_schema import Field, nested, tfds_features
-from ...media.cameras import FrameSource, ImageList
+from ...media.cameras import FrameSource
+from ...media.images import encoding_of
 
 # %% ../../../nbs/lib/formats/rlds/write_shard.ipynb #56d8baba
-def image_files(source: FrameSource, feature: Any, is_resized: bool) -> Iterable[bytes]:
+def image_files(source: FrameSource, feature: Any) -> Iterator[bytes]:
     "A camera's frames as files that TFDS's image `feature` can decode."
-    if isinstance(source, RecordImages) and not is_resized:
-        return source.files()
-    if isinstance(source, ImageList) and not is_resized and feature.shape[2] == 3:
-        files = source.files()
-        if all(data.startswith((b"\xff\xd8", b"\x89PNG")) for data in files):
-            return files
-    return (encode_image(picture, feature.encoding_format) for picture in source.pictures(feature.shape[:2]))
+    files = source.as_files() if feature.np_dtype != np.float32 else None
+    if files is None:
+        yield from (encode_image(picture, feature.encoding_format) for picture in source.pictures())
+        return
+    for at, data in enumerate(files):
+        is_decodable = encoding_of(data) in ("jpeg", "png")
+        yield data if is_decodable else encode_image(source.take(np.array([at])).read()[0], feature.encoding_format)
 
 
 @dataclass(frozen=True)
 class EpisodePart:
     "One episode of a shard."
 
-    table: TableSource
-    steps: tuple[Keep, ...]
-    source_fps: float | None
-    cameras: Mapping[str, FrameSource]
+    episode: Episode = dataclasses.field(repr=False)
+    episode_key: str
     labels: Mapping[str, Mapping[int, str]]
-    metadata: Mapping[str, Any]
+    metadata: Mapping[str, Any] = dataclasses.field(repr=False)
 
 # %% ../../../nbs/lib/formats/rlds/write_shard.ipynb #713e5988
 def _flag(name: str, table: pa.Table) -> Any:
@@ -77,13 +77,7 @@ def _step_values(field: Field, feature: Any, table: pa.Table, part: EpisodePart)
 # %% ../../../nbs/lib/formats/rlds/write_shard.ipynb #14675a50
 def _require_room(part: EpisodePart, size: int) -> None:
     if size > MAX_RECORD_BYTES:
-        raise OutputError(f"Episode {part.table.episode_index} is over the 2 GiB that an RLDS record can hold.")
-
-
-def _recorded_times(part: EpisodePart, stored: pa.Table) -> list[float] | None:
-    if "timestamp" not in stored.column_names or not part.source_fps:
-        return None
-    return off_grid(to_numpy(stored["timestamp"]), kept_rows(len(stored), part.steps), part.source_fps)
+        raise OutputError(f"Episode {part.episode.episode_index} is over the 2 GiB that an RLDS record can hold.")
 
 # %% ../../../nbs/lib/formats/rlds/write_shard.ipynb #46143ec0
 @dataclass(frozen=True)
@@ -92,44 +86,41 @@ class ShardTask:
 
     parts: tuple[EpisodePart, ...]
     fields: tuple[Field, ...]
-    resized: tuple[str, ...]
     skip_broken: bool
     suffix: ClassVar[str] = ".tfrecord"
 
     @property
     def inputs(self) -> Iterator[Path]:
-        for part in self.parts:
-            yield part.table.path
-            yield from (source.path for source in part.cameras.values())
+        return (path for part in self.parts for path in part.episode.files())
 
     @property
     def frames(self) -> int:
-        return sum(part.table.length for part in self.parts)
+        return sum(len(part.episode) for part in self.parts)
 
     def run(self, path: Path) -> list[dict[str, Any]]:
         features = tfds_features(field for field in self.fields if field.kind != "images")
         serializer = tfds.core.example_serializer.ExampleSerializer(features.get_serialized_info())
 
         def write(part: EpisodePart) -> dict[str, Any]:
-            stored = part.table.read()
-            values = features.encode_example(self._values(part, apply_steps(stored, part.steps)))
+            table = part.episode.table()
+            values = features.encode_example(self._values(part, table))
             example = serializer.get_tf_example(values).features.feature
             payload = example_of({key: [example[key].SerializeToString()] for key in example} | self._images(part))
             _require_room(part, size := sum(map(len, payload)))
             file.writelines(framed(*payload))
-            return {"bytes": size, "timestamps": _recorded_times(part, stored)}
+            return {"bytes": size, "timestamps": off_grid(part.episode, table)}
 
+        results, errors = [], []
         with open(path, "wb") as file:
-            return [self._or_damage(write, part) for part in self.parts]
-
-    def _or_damage(self, write: Callable[[EpisodePart], dict[str, Any]], part: EpisodePart) -> dict[str, Any]:
-        try:
-            with located(part.table.episode_index):
-                return write(part)
-        except DamagedError as error:
-            if not self.skip_broken:
-                raise
-            return {"damage": [error.code, str(error.path), error.cause, error.episode, error.camera]}
+            for part in self.parts:
+                try:
+                    results.append(write(part))
+                except DamagedError as error:
+                    errors.append(error)
+                    if not self.skip_broken:  # or else all damage is found at once, and the shard is made only twice
+                        break
+        raise_damage(errors)
+        return results
 
     def _values(self, part: EpisodePart, table: pa.Table) -> dict[str, Any]:
         def value(field: Field) -> Any:
@@ -150,10 +141,9 @@ class ShardTask:
                 features["/".join(field.path)] = bytes_feature([part.metadata[field.key]])
                 continue
             files = []
-            with located(part.table.episode_index, field.key):
-                for data in image_files(
-                    part.cameras[field.key], feature_of(field.description), field.key in self.resized
-                ):
+            with located(part.episode.episode_index, field.key):
+                for data in image_files(part.episode.camera(field.key), feature_of(field.description)):
+                    stop_if_asked()
                     _require_room(part, size := size + len(data))
                     files.append(data)
             features["/".join(field.path)] = bytes_feature(files)

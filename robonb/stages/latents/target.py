@@ -19,7 +19,7 @@ from ...core.storage import PathLike, is_mirrored, local_path, read_json, read_j
 from ...data.actions import find_action_keys
 from ...data.combine import joined, usual_keys
 from ...data.dataset import Dataset
-from ...formats.destination import choose_destination
+from ...formats.destination import Destination, checked_destination
 from ...formats.io import open_dataset, write_dataset
 from ...formats.lerobot.layout import EPISODES_JSONL, INFO, PROVENANCE
 from ...formats.provenance import provenance_line
@@ -114,7 +114,7 @@ def trainable_copy(
     recipe = digest(source_key(dataset), list(action_keys or ()))
     finish_interrupted_swap(root)
     if (root / INFO).exists() and not _is_copy_of(dataset, root, recipe):
-        choose_destination([origin.root for origin in dataset.origins], root, in_place=False, overwrite=overwrite)
+        checked_destination([origin.root for origin in dataset.origins], Destination(root, overwrite=overwrite))
         root, outdated = root.with_name(f".{root.name}.next"), root
     if _is_copy_of(dataset, root, recipe):
         return TrainableCopy(open_dataset(root), replaces=outdated)
