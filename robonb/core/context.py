@@ -67,7 +67,10 @@ def with_cluster(context: Context) -> Iterator[Context]:
 # %% ../../nbs/lib/core/context.ipynb #74d2c189
 def _flat_signature(signature: inspect.Signature, groups: dict[str, Any]) -> inspect.Signature:
     parameters = []
+    grouped = {one.name for group in groups.values() for one in dataclasses.fields(group)}
     for parameter in signature.parameters.values():
+        if parameter.name in grouped:  # `with_options_of` took it from another function
+            continue
         if parameter.name not in groups:
             parameters.append(parameter)
             continue
