@@ -20,6 +20,7 @@ from .console import announce, progress_bar
 from .errors import counted
 from .parallel import parallel_map
 from .staging import explained
+from .stopping import stop_if_asked
 from .storage import MIRRORS, file_stamp, inside, is_placeholder, read_json, walk_files, write_json
 from .stores import RemoteError, Store, reaching
 
@@ -145,6 +146,7 @@ def _missing_blocks(system: Any, key: str, size: int, partial: Path, advance: An
     failures, done = 0, partial.stat().st_size
     advance(done)
     while done < size:
+        stop_if_asked()
         try:
             block = system.cat_file(key, start=done, end=(end := min(size, done + BLOCK_BYTES)))
             if len(block) != end - done:

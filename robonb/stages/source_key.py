@@ -39,7 +39,8 @@ def _stored_digests(origin: Origin) -> tuple[str, str]:
         is_metadata = name.startswith("meta/") or name.endswith((".json", ".jsonl"))
         if is_metadata and file_size(path) is not None:
             metadata.append((name, _file_digest(path, name)))
-    return digest(origin.fingerprint, sizes), digest(metadata)
+    swapped_colours = getattr(origin, "bgr_in", ())  # it is given on opening, so no file shows it
+    return digest(origin.fingerprint, sizes), digest(metadata, swapped_colours)
 
 # %% ../../nbs/lib/stages/source_key.ipynb #385eb3e7
 class SourceKey(NamedTuple):

@@ -22,7 +22,8 @@ from ...core.cache import cached_table, digest
 from ...core.errors import DamagedError, one_line
 from ...core.parallel import parallel_map
 from ...core.remote import fetch
-from ...core.storage import diagnose, file_stamp, reading
+from ...core.stopping import stop_if_asked
+from ...core.storage import diagnose, file_stamp, raise_if_shortage, reading
 from . import records
 from .records import Read, RecordError
 from .schema import Leaf, Schema
@@ -66,6 +67,7 @@ def _array_record(path: Path, stamp: Stamp, number: int) -> bytes:
     try:
         return bytes(ArrayRecordReader(str(path), "readahead_buffer_size:0").read([number])[0])
     except (RuntimeError, IndexError) as error:
+        raise_if_shortage(path, error)
         raise RecordError("bad-record", one_line(error)) from None
 
 
@@ -116,6 +118,7 @@ class Shard:
 def _scan_tfrecord(shard: Shard, descriptor: int, file_size: int) -> Iterator[dict[str, Any]]:
     offset = 0
     for number in range(shard.count):
+        stop_if_asked()
         try:
             size = records.payload_size(_file_reader(descriptor, offset), file_size - offset)
         except RecordError as error:
@@ -135,6 +138,7 @@ def _scan_tfrecord(shard: Shard, descriptor: int, file_size: int) -> Iterator[di
 
 def _scan_array_record(shard: Shard, stamp: Stamp) -> Iterator[dict[str, Any]]:
     for number in range(shard.count):
+        stop_if_asked()
         try:
             payload = _array_record(shard.path, stamp, number)
             yield {"offset": number} | _layout(records.reader_of(payload), len(payload), shard.schema)

@@ -11,16 +11,19 @@ from typing import Any
 import numpy as np
 
 from ...core.cache import digest
+from ...core.context import Context
 from ...core.errors import ParameterError
 from ...core.extras import naming_extras
 from ...core.parameters import Count, ImageSize, PathParameter, checked
-from ...core.remote import input_path
-from ...core.settings import cache_folder, default_workers
+from ...core.remote import local_input
+from ...core.settings import default_workers
+from ...data.dataset import Dataset
 from ...media.pixel_options import MAX_SIDE
+from ..dataset_parameter import DatasetParameter
 from .batches import Batch
 from .filters import Coverage, KeptSteps, read_filter_dict
 from .order import StepOrder, mixture
-from .sources import DroidActionSpace, RldsSource, sources_of
+from .sources import DroidActionSpace, RldsSource, place_of, sources_of
 from .steps import DroidSteps
 from .stream import BatchMaker, image_shapes
 
@@ -46,7 +49,7 @@ class DroidLoader:
     @checked
     def __init__(
         self,
-        data_dir: PathParameter,
+        data_dir: DatasetParameter,
         batch_size: Count,
         datasets: Any = "droid",
         *,
@@ -65,6 +68,12 @@ class DroidLoader:
         world_size: Count = 1,
         cache_dir: PathParameter | None = None,
     ) -> None:
+        """A loader of the `datasets` in the TFDS folder `data_dir`, with the arguments of openpi's own.
+
+        >>> rb.DroidLoader("~/tensorflow_datasets", batch_size=256, image_size=224)
+        """
+        if isinstance(data_dir, Dataset):
+            data_dir, datasets = place_of(data_dir, datasets)
         self._arguments = {name: value for name, value in locals().items() if name != "self"}
         if not 0 <= rank < world_size or seed < 0 or max(image_size or [0]) > MAX_SIDE:
             raise ParameterError(f"rank must be below world_size, seed from 0 up, and image_size at most {MAX_SIDE}.")
@@ -77,11 +86,11 @@ class DroidLoader:
         threads = max(num_parallel_calls if num_parallel_calls > 0 else default_workers() + 1, num_parallel_reads)
         self.steps = list[DroidSteps]()
         self._orders = list[StepOrder]()
-        cache = cache_folder(cache_dir)
+        context = Context(cache_dir=cache_dir)
         for at, source in enumerate(self.sources):
-            folder, path = source.folder(data_dir, cache), source.filter_dict_path
-            ranges = None if path is None else read_filter_dict(input_path(path, cache))
-            self.steps.append(DroidSteps(folder, cache, skip_broken))
+            folder, path = source.folder(data_dir, context), source.filter_dict_path
+            ranges = None if path is None else read_filter_dict(local_input(path, context))
+            self.steps.append(DroidSteps(folder, context, skip_broken))
             kept = KeptSteps(self.steps[at].episodes, ranges, success_only, require_prompt)
             _require_steps(source.name, kept.coverage, world_size)
             self._orders.append(StepOrder(kept, (seed, at) if shuffle else None, rank, world_size, shuffle_buffer_size))

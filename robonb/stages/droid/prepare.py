@@ -8,7 +8,6 @@ import math
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -16,21 +15,23 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
-from ...core.cluster import on_cluster
 from ...core.collection import collection
 from ...core.console import progress_bar
+from ...core.context import Context, public
 from ...core.errors import OutputError, ParameterError, counted
-from ...core.parameters import Count, ImageSize, PathParameter, Typed, checked
-from ...core.remote import afresh, input_path
+from ...core.parameters import Count, ImageSize, PathParameter, Typed
+from ...core.remote import afresh, below, local_input
 from ...core.settings import cache_folder
 from ...core.storage import PathLike, is_url, local_path, write_json, write_jsonl
+from ...data.dataset import Dataset
 from ...data.stats import describe_batches
 from ...formats.rlds.folders import dataset_name, version_folder
 from ...media.ranges import Array
+from ..dataset_parameter import DatasetParameter
 from .batches import Batch
 from .filters import non_idle_ranges
 from .loader import DroidLoader
-from .sources import DroidActionSpace, RldsSource, sources_of
+from .sources import DroidActionSpace, RldsSource, place_of, sources_of
 from .steps import DroidSteps
 
 if TYPE_CHECKING:
@@ -98,13 +99,25 @@ class DroidReport:
     __repr__ = summary
 
 # %% ../../../nbs/lib/stages/droid/prepare.ipynb #d118ee94
-def _locate(data_dir: PathLike, datasets: Any, **options: Any) -> tuple[PathLike, list[RldsSource]]:
+def _locate(data_dir: Dataset | PathLike, datasets: Any, context: Context) -> tuple[PathLike, list[RldsSource]]:
     "The TFDS data folder and the datasets in it. People also point at the dataset itself."
+    if isinstance(data_dir, Dataset):
+        return place_of(data_dir, datasets)
     may_be_one = not is_url(data_dir) or re.search(r"droid\w*(/[\d.]+)?/?$", str(data_dir))
-    root = datasets is None and may_be_one and version_folder(input_path(data_dir, **options))
+    root = datasets is None and may_be_one and version_folder(local_input(data_dir, context))
     if root and dataset_name(root) != root.name:
         return root.parents[1], [RldsSource(dataset_name(root), root.name)]
     return data_dir, sources_of("droid" if datasets is None else datasets)
+
+
+def _in_cache(folder: PathLike, sources: Sequence[RldsSource], context: Context) -> tuple[Path, list[RldsSource]]:
+    "The same places in the cache. The loader takes no credentials, but it can read what was listed with them."
+    found = []
+    for source in sources:
+        source.folder(folder, context)
+        path = source.filter_dict_path
+        found.append(replace(source, filter_dict_path=path and local_input(path, context)))
+    return local_input(below(folder, sources[0].name), context).parent, found
 
 
 def _throughput(loader: DroidLoader) -> tuple[Batch, float]:
@@ -131,11 +144,10 @@ def _with_dictionaries(sources: Sequence[RldsSource], names: Mapping[int, str], 
     return filtered
 
 # %% ../../../nbs/lib/stages/droid/prepare.ipynb #8269efef
-@checked
-@on_cluster
+@public
 @afresh()
 def prepare_droid(
-    data_dir: PathParameter | None,
+    data_dir: DatasetParameter | None,
     datasets: Annotated[Any, Typed] = None,
     output_dir: PathParameter | None = None,
     *,
@@ -153,18 +165,22 @@ def prepare_droid(
     seed: int = 0,
     skip_broken: bool = False,
     overwrite: bool = False,
-    cache_dir: PathParameter | None = None,
-    force_download: bool = False,
-    num_workers: Count | None = None,
-    cluster: str | None = None,
-    executor: Executor | None = None,
+    context: Context,
 ) -> DroidReport:
-    "Index DROID, and write its filter dictionary and openpi's normalisation statistics into `output_dir`."
+    """Index DROID, and write its filter dictionary and openpi's normalisation statistics into `output_dir`.
+
+    `data_dir` holds `droid/<version>/`, or is that dataset. The statistics are of up to `max_frames` samples. The
+    other options are those of `rb.DroidLoader` and of openpi's idle filter.
+
+    >>> rb.prepare_droid("~/tensorflow_datasets", output_dir="assets/droid")
+    """
     if data_dir is None or filter_last_n_in_ranges < 0:
         raise ParameterError("Give data_dir, and a filter_last_n_in_ranges from 0 up.")
-    folder, sources = _locate(data_dir, datasets, cache_dir=cache_dir, force_download=force_download)
+    folder, sources = _locate(data_dir, datasets, context)
+    if context.credentials:
+        folder, sources = _in_cache(folder, sources, context)
     space = DroidActionSpace.of(action_space)
-    roots = [source.folder(folder, cache_dir, force_download) for source in sources]
+    roots = [source.folder(folder, context) for source in sources]
     output = local_path(output_dir or "droid_assets")
     dictionaries = {
         at: f"{dataset_name(root)}_{root.name}_nonidle_ranges.json"
@@ -175,7 +191,7 @@ def prepare_droid(
         if (output / NORM_STATS).exists() and not overwrite:
             raise OutputError(f"{output / NORM_STATS} exists. Set overwrite=True to replace it.")
         for at, root in enumerate(roots):
-            steps = DroidSteps(root, cache_folder(cache_dir), skip_broken, num_workers, executor)
+            steps = DroidSteps(root, context, skip_broken)
             if name := dictionaries.get(at):
                 _write_dictionary(steps, files.work / name, min_idle_len, min_non_idle_len, filter_last_n_in_ranges)
         loader = DroidLoader(
@@ -184,15 +200,15 @@ def prepare_droid(
             _with_dictionaries(sources, dictionaries, files.work),
             action_chunk_size=action_chunk_size,
             action_space=space,
-            num_parallel_calls=num_workers or -1,
+            num_parallel_calls=context.num_workers or -1,
             image_size=image_size,
             success_only=success_only,
             require_prompt=require_prompt,
             skip_broken=skip_broken,
             seed=seed,
-            cache_dir=cache_dir,
+            cache_dir=context.cache_dir,
         )
-        stats = norm_stats(loader, samples := min(len(loader), max_frames), cache_folder(cache_dir))
+        stats = norm_stats(loader, samples := min(len(loader), max_frames), cache_folder(context.cache_dir))
         write_json(files.work / NORM_STATS, {"norm_stats": stats})
         batch, speed = _throughput(loader)
         files.publish([*dictionaries.values(), NORM_STATS], obsolete=[], outcome={"samples": samples})

@@ -5,7 +5,6 @@ __all__ = ['CAMERAS', 'row_type', 'shard_steps', 'DroidEpisode', 'DroidSteps']
 
 # %% ../../../nbs/lib/stages/droid/steps.ipynb #06954bc0
 from collections.abc import Sequence
-from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ...core.context import LOCAL, Context
 from ...core.errors import DamagedError, ParameterError
+from ...core.settings import cache_folder
 from ...core.storage import file_stamp
 from ...formats.rlds.index import Shard, ShardIndex, index_shards, shard_index
 from ...formats.rlds.read import RldsOrigin
@@ -121,18 +122,11 @@ class DroidEpisode:
 class DroidSteps:
     "All episodes of one DROID dataset. The first use builds the index."
 
-    def __init__(
-        self,
-        root: Path,
-        cache: Path,
-        skip_broken: bool = False,
-        workers: int | None = None,
-        executor: Executor | None = None,
-    ) -> None:
-        self.origin = origin = RldsOrigin(root, cache, None, None, None)
+    def __init__(self, root: Path, context: Context = LOCAL, skip_broken: bool = False) -> None:
+        self.origin = origin = RldsOrigin(root, cache_folder(context.cache_dir), None, None, None)
         _require_droid(origin)
         shards = [stretch.shard for stretch in origin.stretches]
-        index_shards(shards, workers, executor, shard_steps)
+        index_shards(shards, context.num_workers, context.executor, shard_steps)
         self.episodes: Sequence[DroidEpisode] = [episode for shard in shards for episode in self._load(shard)]
         for number, episode in enumerate(self.episodes):
             if episode.damage and not skip_broken:

@@ -12,50 +12,68 @@ import numpy as np
 import torch
 
 from ...core.errors import counted, located
-from ...core.storage import PathLike
-from ...data.dataset import Dataset
+from ...core.parameters import ImageSize, checked
 from ...data.episode import known_rate
 from ...formats.io import as_dataset
-from .files import LatentFile, load_tensors
-from .sampling import Sampling, colour_camera, resized_frames, sample_segments
-from .segments import Segments, find_segments, without_discarded
+from .files import LatentFile, latent_path, load_tensors
+from robonb.stages.latents.sampling import (
+    DEFAULT_SIDE,
+    Sampling,
+    colour_camera,
+    frame_size,
+    resized_frames,
+    sample_segments,
+)
+from .segments import find_segments, without_discarded
 
 Item = tuple[dict[str, Any], torch.Tensor]
 
 # %% ../../../nbs/lib/stages/latents/dataset.ipynb #a7595759
 class SegmentDataset(torch.utils.data.Dataset[Item]):
-    "Items of `(meta, video)`, where the video is float32 `[1, 3, F, H, W]` from -1 to 1."
+    """Items of `(meta, video)`, where the video is float32 `[1, 3, F, H, W]` from -1 to 1."""
 
+    @checked
     def __init__(
         self,
-        dataset: Dataset | PathLike,
+        dataset: Any,
         camera: str,
         target_fps: float = 10,
-        height: int = 256,
-        width: int = 256,
+        height: int = DEFAULT_SIDE,
+        width: int = DEFAULT_SIDE,
         *,
-        segments: Segments = None,
+        size: ImageSize = None,
+        segments: Any = None,
         append_last_frame: bool = False,
         skip_existing: bool = False,
         remove_discarded: bool = True,
     ) -> None:
-        dataset, self.size = as_dataset(dataset), (height, width)
+        """The segments of one camera of a dataset, a view or a path.
+
+        `size` stands for `height` and `width`. `segments` is a file or a list of rows, and by default they are those
+        of `action_config`. `skip_existing` leaves out the segments whose latent files are up to date.
+
+        >>> rb.SegmentDataset(ds, "top", target_fps=10, size=224)
+        """
+        dataset, self.size = as_dataset(dataset), frame_size(size, height, width)
         self.camera = colour_camera(dataset, camera, self.size)
         self.sampling = sampling = Sampling(known_rate(dataset.fps), target_fps, append_last_frame)
         found = find_segments(dataset, segments)
         self.discarded: list[int] = []  # the episodes that were left out
         if remove_discarded:
             found = without_discarded(dataset, found)
-            self.discarded = [episode.episode_index for episode in dataset if episode.recording.discarded]
+            self.discarded = [episode.episode_index for episode in dataset if episode.discarded]
         self.segments, short = sample_segments(dataset, found, sampling)
         self.too_short = [one.key for one in short]
         self.skipped_keys: dict[tuple[int, int, int], int] = {}  # with latent files, and their latent frames
         if skip_existing:
+            due = []
             for one in self.segments:
-                file = LatentFile.of(dataset, one, self.camera, self.size, sampling)
-                if file.is_current(load_tensors(file.path)):
+                stored = load_tensors(latent_path(one, self.camera))
+                if stored is not None and LatentFile.of(one, self.camera, self.size, sampling).is_current(stored):
                     self.skipped_keys[one.key] = sampling.latent_frames(one.ids)
-            self.segments = [one for one in self.segments if one.key not in self.skipped_keys]
+                else:
+                    due.append(one)
+            self.segments = due
 
     def __len__(self) -> int:
         return len(self.segments)

@@ -5,7 +5,6 @@ __all__ = ['LatentsResult', 'encode_latents']
 
 # %% ../../../nbs/lib/stages/latents/encode.ipynb #06954bc0
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,21 +12,31 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
-from ...core.cluster import on_cluster
 from ...core.collection import collection
+from ...core.context import Context, public
 from ...core.errors import ParameterError, counted
-from ...core.parameters import Count, Names, PathParameter, Typed, checked
-from ...core.remote import afresh, input_path
+from ...core.parameters import Count, ImageSize, Names, PathParameter, Typed
+from ...core.remote import afresh, local_input
 from ...data.columns import colour_cameras
 from ...data.dataset import Dataset
 from ...data.episode import known_rate
-from ...formats.io import open_dataset
+from ...data.lazy import indexed
+from ...formats.io import Opening, open_dataset, opened
 from ...media.cameras import Size
 from ...media.ranges import Array
+from ..dataset_parameter import DatasetParameter
 from .files import LatentFile, latent_path, load_tensors
 from .models import Models, VideoEncoder, checked_device
 from .pipeline import write_latents, write_latents_elsewhere
-from .sampling import Sampled, Sampling, colour_camera, resized_frames, sample_segments
+from robonb.stages.latents.sampling import (
+    DEFAULT_SIDE,
+    Sampled,
+    Sampling,
+    colour_camera,
+    frame_size,
+    resized_frames,
+    sample_segments,
+)
 from .segments import find_segments, without_discarded
 from .target import EachEpisode, require_in_place, store_segments, take_place_of, trainable_copy
 from .update import LatentPlan, update_latents
@@ -100,22 +109,35 @@ class LatentsResult:
     __repr__ = summary
 
 # %% ../../../nbs/lib/stages/latents/encode.ipynb #925258eb
-def _camera_sizes(dataset: Dataset, cameras: Sequence[str] | Mapping[str, Size] | None, size: Size) -> dict[str, Size]:
+def _to_encode(given: Dataset | PathParameter | None, opening: Opening, context: Context) -> Dataset:
+    "The episodes that have frames."
+    if given is None:
+        raise ParameterError("Give dataset_path, the dataset to encode.")
+    if not isinstance(given, Dataset):
+        dataset = opened(given, opening, context)
+    elif opening == Opening():
+        dataset = given
+    else:
+        raise ParameterError("split and fps are for a path. For a view, give them to rb.open_dataset.")
+    return replace(dataset, members=[episode for episode in indexed(dataset, context) if len(episode)])
+
+
+def _camera_sizes(
+    dataset: Dataset, cameras: Sequence[str] | Mapping[str, Size | None] | None, size: Size
+) -> dict[str, Size]:
     cameras = colour_cameras(dataset.features) if cameras is None else cameras
     sizes = cameras if isinstance(cameras, Mapping) else dict.fromkeys(cameras, size)
     if not sizes:
         raise ParameterError(f"{dataset.name} has no colour camera to encode.")
-    return {colour_camera(dataset, camera, own): own for camera, own in sizes.items()}
+    return {colour_camera(dataset, camera, own or size): own or size for camera, own in sizes.items()}
 
 
 def _planned(
     dataset: Dataset, segments: EachEpisode, sizes: Mapping[str, Size], sampling: Sampling, models: Models
 ) -> LatentPlan:
     usable, short = sample_segments(dataset, segments, sampling)
-    files = [
-        LatentFile.of(dataset, one, *camera, sampling, models.identity) for one in usable for camera in sizes.items()
-    ]
-    unused = [latent_path(dataset, camera, one.key) for one in short for camera in sizes]
+    files = [LatentFile.of(one, *camera, sampling, models.identity) for one in usable for camera in sizes.items()]
+    unused = [latent_path(one, camera) for one in short for camera in sizes]
     return LatentPlan(dataset.origins[0].root, files, short, unused)
 
 
@@ -128,18 +150,18 @@ def _require_a_segment(found: EachEpisode, wanted: EachEpisode, sampling: Sampli
         )
 
 # %% ../../../nbs/lib/stages/latents/encode.ipynb #9de963dc
-@checked
-@on_cluster
+@public
 @afresh()
 def encode_latents(
-    dataset_path: Dataset | PathParameter | None,
+    dataset_path: DatasetParameter | None,
     output_path: PathParameter | None = None,
     *,
     model: PathParameter = "Wan-AI/Wan2.2-TI2V-5B-Diffusers",
     text_model: PathParameter | None = None,
-    cameras: Annotated[Names | dict[str, tuple[Count, Count]] | None, Typed] = None,
-    height: Count = 256,
-    width: Count = 256,
+    cameras: Annotated[Names | dict[str, ImageSize] | None, Typed] = None,
+    size: ImageSize = None,
+    height: Count = DEFAULT_SIDE,
+    width: Count = DEFAULT_SIDE,
     target_fps: float = 10,
     segments: list[dict[str, Any]] | PathParameter | None = None,
     action_keys: Names | None = None,
@@ -150,46 +172,41 @@ def encode_latents(
     dtype: str | None = None,
     batch_memory_gb: float | None = None,
     overwrite: bool = False,
-    force_download: bool = False,
-    num_workers: Count | None = None,
-    cluster: str | None = None,
-    executor: Executor | None = None,
+    context: Context,
 ) -> LatentsResult:
-    "Add LingBot-VA's latent files to a dataset, or to a v2.1 copy of it at `output_path`."
-    if dataset_path is None:
-        raise ParameterError("Give dataset_path, the dataset to encode.")
-    if isinstance(dataset_path, Dataset):
-        dataset = dataset_path
-    else:
-        dataset = open_dataset(dataset_path, split, fps=fps, force_download=force_download)
-    dataset = replace(dataset, members=[one for one in dataset.with_index(num_workers, executor) if len(one)])
+    """Add LingBot-VA's latent files to a dataset, or to a v2.1 copy of it at `output_path`. A view needs that copy.
+
+    `cameras` are names, or sizes by name. `size` stands for `height` and `width`, which are multiples of 32.
+    `segments` is a file or a list of rows, and by default they are those of `action_config`.
+
+    >>> rb.encode_latents("my_set", "for_lingbot", cameras=["top"], size=224)
+    """
+    dataset = _to_encode(dataset_path, Opening(split, fps), context)
     if isinstance(segments, str):
-        segments = input_path(segments, force_download=force_download)
-    sizes = _camera_sizes(dataset, cameras, (height, width))
+        segments = local_input(segments, context)
+    sizes = _camera_sizes(dataset, cameras, frame_size(size, height, width))
     found = find_segments(dataset, segments)
     if output_path is None:
         require_in_place(dataset, found, action_keys)
     models = Models.of(model, text_model, dtype)
-    device = device if executor else checked_device(device)
+    device = device if context.executor else checked_device(device)
     sampling = Sampling(known_rate(dataset.fps), target_fps, group=models.frames_per_latent)
     wanted = without_discarded(dataset, found) if remove_discarded else found
     _require_a_segment(found, wanted, sampling)
-    left_out = [at for at, episode in enumerate(dataset) if remove_discarded and episode.recording.discarded]
+    left_out = [at for at, episode in enumerate(dataset) if remove_discarded and episode.discarded]
     notes, outdated = list[str](), None
     if output_path is not None:
-        copy = trainable_copy(
-            dataset, output_path, action_keys, overwrite, num_workers=num_workers, executor=executor, cluster="local"
-        )
-        sizes = {copy.dataset.cameras[dataset.cameras.index(camera)]: size for camera, size in sizes.items()}
+        copy = trainable_copy(dataset, output_path, action_keys, overwrite, context)
+        sizes = {copy.dataset.cameras[dataset.cameras.index(camera)]: own for camera, own in sizes.items()}
         dataset, notes, outdated = copy.dataset, list(copy.notes), copy.replaces
     if left_out:
         notes.append(f"Left out {counted(len(left_out), 'discarded episode')}; remove_discarded=False encodes them")
-    write: Callable[..., None] = partial(write_latents_elsewhere, executor=executor) if executor else write_latents
-    write = partial(write, models=models, device=device, batch_memory_gb=batch_memory_gb, workers=num_workers)
+    write: Callable[..., None] = write_latents_elsewhere if context.executor else write_latents
+    write = partial(write, models=models, device=device, batch_memory_gb=batch_memory_gb, context=context)
     plan = _planned(dataset, wanted, sizes, sampling, models)
     with collection(plan.root / "latents", "latents", shared=True) as latents:
         discarded = {dataset[at].episode_index for at in left_out}
-        written = update_latents(latents, plan, write, discarded, outdated, overwrite, num_workers)
+        written = update_latents(latents, plan, write, discarded, outdated, overwrite, context)
         notes += latents.aside.notes
         if dataset.format == "v3.0":
             notes.append("LingBot-VA itself reads only v2.1. With an output_path you get that, with its latents")
@@ -198,5 +215,5 @@ def encode_latents(
     if outdated:
         notes += take_place_of(outdated, plan.root)
         plan = _planned(open_dataset(outdated), wanted, sizes, sampling, models)
-    device = checked_device(None if executor else device)
+    device = checked_device(None if context.executor else device)
     return LatentsResult(plan.root, sampling, plan.files, written, plan.too_short, notes, models, device)

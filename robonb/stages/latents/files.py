@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from ...core.cache import digest
-from ...core.storage import atomic_file, file_stamp, inside
-from ...data.dataset import Dataset
+from ...core.storage import atomic_file, file_stamp, inside, raise_if_shortage
 from ...media.cameras import FrameSource, Size
+from ...media.ranges import pick
 from .sampling import Sampled, Sampling
 
 EMPTY_EMBEDDING = "empty_emb.pt"
@@ -35,44 +35,59 @@ def load_tensors(path: Path) -> Any:
     "What a file holds, without running any of it; None if it is missing or damaged, and empty if it may not be read."
     try:
         return torch.load(path, "cpu", weights_only=True, mmap=True)
-    except (OSError, EOFError):
+    except (OSError, EOFError) as error:
+        raise_if_shortage(path, error)
         return None
     except (RuntimeError, pickle.UnpicklingError) as error:  # a whole file with other objects, or in torch's old format
+        raise_if_shortage(path, error)
         with open(path, "rb") as file:
             return {} if isinstance(error, pickle.UnpicklingError) or file.read(1) == b"\x80" else None
 
 
-def latent_path(dataset: Dataset, camera: str, key: tuple[int, int, int]) -> Path:
-    "Where the trainer looks for a segment, given as episode, start and end."
-    chunk = key[0] // dataset.info.get("chunks_size", 1000)
-    return inside(
-        dataset.origins[0].root, f"latents/chunk-{chunk:03d}/{camera}/episode_{key[0]:06d}_{key[1]}_{key[2]}.pth"
-    )
+def latent_path(one: Sampled, camera: str) -> Path:
+    "Where the trainer looks for a segment, in the dataset that stores its episode."
+    number, start, end = one.key
+    chunk = number // one.episode.stored.description.info.get("chunks_size", 1000)
+    name = f"latents/chunk-{chunk:03d}/{camera}/episode_{number:06d}_{start}_{end}.pth"
+    return inside(one.episode.recording.origin.root, name)
 
 # %% ../../../nbs/lib/stages/latents/files.ipynb #e3cc032b
+def _stored_frames(one: Sampled, camera: str, source: FrameSource) -> tuple[Path, str]:
+    "The file that holds a segment's frames, and a digest of which they are."
+    episode, clip = one.episode, source.video
+    if clip is None:  # images lie with the rows
+        path = episode.recording.files([])[-1]
+        frames = pick((range(len(episode)),), np.array(one.ids))
+    else:
+        path, frames = clip.path, clip.frames
+    is_edited = episode.changed(camera) or episode.stored_name(camera) != camera
+    edits = [edit.key for edit in episode.edits] if is_edited else []
+    return path, digest(file_stamp(path)[0], frames, *edits)
+
+# %% ../../../nbs/lib/stages/latents/files.ipynb #8bf01ea2
 @dataclass(frozen=True)
 class LatentFile:
     "One file to write, described so that any worker can do it."
 
     path: Path
     source: FrameSource
+    source_file: Path
     size: Size
     camera: str
     episode_index: int
     fields: Mapping[str, Any]  # all but the tensors and their sizes
 
     @classmethod
-    def of(
-        cls, dataset: Dataset, one: Sampled, camera: str, size: Size, sampling: Sampling, models: str = ""
-    ) -> "LatentFile":
+    def of(cls, one: Sampled, camera: str, size: Size, sampling: Sampling, models: str = "") -> "LatentFile":
         source = one.episode.camera(camera).take(np.array(one.ids))
+        source_file, frames_digest = _stored_frames(one, camera, source)
         fields = {
             **{"frame_ids": one.ids, "video_num_frames": len(one.ids), "video_height": size[0], "video_width": size[1]},
             **{"text": one.segment.action_text, "start_frame": one.key[1], "end_frame": one.key[2]},
             **{"fps": round(min(sampling.target_fps, sampling.dataset_fps)), "ori_fps": round(sampling.dataset_fps)},
-            "robonb": {"models": models, "source": digest(file_stamp(source.path)[0], source.frames)},
+            "robonb": {"models": models, "source": frames_digest},
         }
-        return cls(latent_path(dataset, camera, one.key), source, size, camera, one.key[0], fields)
+        return cls(latent_path(one, camera), source, source_file, size, camera, one.key[0], fields)
 
     @property
     def name(self) -> str:

@@ -18,6 +18,7 @@ from diffusers.models.autoencoders.autoencoder_kl_wan import AutoencoderKLWan, p
 from ...core.cache import digest
 from ...core.errors import ParameterError, refuse_unknown
 from ...core.models import loading, model_source
+from ...core.stopping import stop_if_asked
 from ...core.storage import PathLike
 
 TEXT_TOKENS = 512
@@ -132,6 +133,7 @@ class VideoEncoder:
         means = list[torch.Tensor]()
         for frames in pieces:
             for end in range(self.group if means else 1, frames.shape[1] + 1, self.group):
+                stop_if_asked()
                 pixels = frames[:, max(0, end - self.group) : end].to(self.device)
                 video = (pixels.permute(0, 4, 1, 2, 3) / 127.5 - 1).to(self.dtype).contiguous()
                 features = self.vae.encoder(patchify(video, config.patch_size or 1), feat_cache=cache, feat_idx=[0])

@@ -8,8 +8,8 @@ import os
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import chain, cycle, islice, pairwise, starmap
 from pathlib import Path
@@ -20,8 +20,10 @@ import torch
 from filelock import FileLock, Timeout
 
 from ...core.console import progress_bar
+from ...core.context import LOCAL, Context
 from ...core.errors import RobonbError, located
 from ...core.parallel import in_parts, parallel_map, parallel_stream
+from ...core.stopping import stop_if_asked
 from .files import LatentFile, save_tensors
 from .models import Models, VideoEncoder, checked_device, embed_texts, padded_text
 from .sampling import resized_frames
@@ -61,9 +63,7 @@ def plan_batches(files: Sequence[LatentFile], bytes_per_pixel: float, device_byt
     return batches
 
 # %% ../../../nbs/lib/stages/latents/pipeline.ipynb #81057266
-def _decoded(
-    batch: Sequence[LatentFile], group: int, workers: int | None
-) -> tuple[torch.Tensor, Iterable[torch.Tensor]]:
+def _decoded(batch: Sequence[LatentFile], group: int, context: Context) -> tuple[torch.Tensor, Iterable[torch.Tensor]]:
     "The first piece of a batch's frames, and the others, of which there are usually none."
     size, longest = batch[0].size, len(batch[0].source)
     clips = [resized_frames(file.source, size) for file in batch]
@@ -78,7 +78,7 @@ def _decoded(
                 for at, picture in enumerate(islice(clips[row], len(span) if span.stop < longest else None)):
                     frames[row, at] = picture
 
-        parallel_map(fill, range(len(batch)), workers=workers)
+        parallel_map(fill, range(len(batch)), workers=context.num_workers)
         return torch.from_numpy(frames)
 
     return piece(first), parallel_stream(piece, rest, workers=1, ahead=1)
@@ -100,7 +100,7 @@ def write_latents(
     empty_path: Path,
     device: str,
     batch_memory_gb: float | None = None,
-    workers: int | None = None,
+    context: Context = LOCAL,
 ) -> None:
     "Write the files, and the embedding of the empty text."
     with tempfile.TemporaryFile(dir=empty_path.parent) as scratch:
@@ -119,7 +119,7 @@ def write_latents(
                 file.save(latent[:, : 1 + (len(file.source) - 1) // encoder.group], texts[file.fields["text"]])
             return sum(len(file.source) for file in done[0])
 
-        decoded = parallel_stream(lambda batch: _decoded(batch, encoder.group, workers), batches, workers=1, ahead=1)
+        decoded = parallel_stream(lambda batch: _decoded(batch, encoder.group, context), batches, workers=1, ahead=1)
         latents = ((batch, _encoded(encoder, *frames)) for batch, frames in zip(batches, decoded, strict=True))
         with progress_bar("Encoding", sum(len(file.source) for file in files), "frames") as advance:
             for frames in parallel_stream(save, latents, workers=1, ahead=1):
@@ -133,6 +133,7 @@ _one_at_a_time = threading.Lock()  # the libraries cannot load two models at onc
 def claimed(names: Sequence[str]) -> Iterator[int]:
     "The position of a name that nobody else on this machine holds. It waits until there is one."
     for at in cycle(range(len(names))):
+        stop_if_asked()
         try:
             held = FileLock(Path(tempfile.gettempdir(), f"robonb-{os.getuid()}-{names[at]}.lock")).acquire(timeout=0.05)
         except Timeout:
@@ -150,10 +151,9 @@ def _write_on_worker(files: Sequence[LatentFile], device: str | None, **options:
         write_latents(files, device=device, **options)
 
 
-def write_latents_elsewhere(files: Sequence[LatentFile], executor: Executor, **options: Any) -> None:
+def write_latents_elsewhere(files: Sequence[LatentFile], context: Context, **options: Any) -> None:
     "`write_latents` by workers. Each part loads the models, so parts are large, and hold clips of like length."
     ordered = sorted(files, key=lambda file: (file.size, -len(file.source)))
     parts = in_parts(ordered, max(min(len(files), 8), len(files) // 512, 1)) or [[]]
-    parallel_map(
-        partial(_write_on_worker, **options), parts, executor=executor, label="Encoding", unit="files", weight=len
-    )
+    write = partial(_write_on_worker, context=replace(context, executor=None), **options)
+    parallel_map(write, parts, executor=context.executor, label="Encoding", unit="files", weight=len)

@@ -16,6 +16,7 @@ from ...core.records_file import Record, read_records, tidy_keys
 from ...core.remote import input_path
 from ...data.dataset import Dataset
 from ...data.episode import Episode
+from ...data.lazy import indexed
 
 Segments = str | PathLike[str] | Sequence[Mapping[str, Any]] | None  # a file, or its rows
 _NUMBERS = ("episode_index", "start_frame", "end_frame")
@@ -88,9 +89,9 @@ def _faults(episode: Episode, segments: Sequence[Segment]) -> Iterator[str]:
 def find_segments(dataset: Dataset, given: Segments = None) -> list[list[Segment]]:
     "The checked segments of each episode. Given ones name episodes by stored number, and frames as the view has them."
     if given is not None:
-        found = _typed_segments(dataset.with_index(), given)
+        found = _typed_segments(indexed(dataset), given)
     else:
-        stored = [(episode, stored_segments(episode)) for episode in dataset.with_index()]
+        stored = [(episode, stored_segments(episode)) for episode in indexed(dataset)]
         found = [[Segment(0, len(one), one.task)] * bool(len(one)) if own is None else own for one, own in stored]
     if faults := [fault for pair in zip(dataset, found, strict=True) for fault in _faults(*pair)]:
         more = f"; and {len(faults) - 3} more" * (len(faults) > 3)
@@ -100,4 +101,4 @@ def find_segments(dataset: Dataset, given: Segments = None) -> list[list[Segment
 
 def without_discarded(dataset: Dataset, segments: Sequence[Sequence[Segment]]) -> list[list[Segment]]:
     "The same, with none for the episodes that the operator discarded."
-    return [[] if episode.recording.discarded else list(own) for episode, own in zip(dataset, segments, strict=True)]
+    return [[] if episode.discarded else list(own) for episode, own in zip(dataset, segments, strict=True)]

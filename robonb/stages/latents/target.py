@@ -6,23 +6,28 @@ __all__ = ['EachEpisode', 'require_in_place', 'store_segments', 'TrainableCopy',
 # %% ../../../nbs/lib/stages/latents/target.ipynb #06954bc0
 import filecmp
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from ...core.cache import digest
 from ...core.collection import LOCK, SetAside
+from ...core.context import Context
 from ...core.errors import ParameterError
 from ...core.manifest import read_manifest, unchanged_files, write_manifest
 from ...core.staging import finish_interrupted_swap, staging
 from ...core.storage import PathLike, is_mirrored, local_path, read_json, read_jsonl, walk_files, write_jsonl
 from ...data.actions import find_action_keys
+from ...data.columns import camera_names
 from ...data.combine import joined, usual_keys
 from ...data.dataset import Dataset
+from ...data.edits.columns import Drop
 from ...formats.destination import Destination, checked_destination
-from ...formats.io import open_dataset, write_dataset
+from ...formats.io import open_dataset, writer_for
 from ...formats.lerobot.layout import EPISODES_JSONL, INFO, PROVENANCE
 from ...formats.provenance import provenance_line
+from ...formats.registry import LEROBOT, format_of
+from ...formats.writer import Writing
 from ..check import check
 from .segments import Segment, stored_segments
 from ..source_key import source_key
@@ -31,17 +36,23 @@ EachEpisode = Sequence[Sequence[Segment]]
 
 # %% ../../../nbs/lib/stages/latents/target.ipynb #e0f1f59b
 def _is_view(dataset: Dataset) -> bool:
+    "Whether the trainer would find anything else in the stored dataset. Fewer cameras only choose what is encoded."
     origin = dataset.origins[0]
-    edited = any(episode.steps or episode.new_tasks for episode in dataset) or len(dataset.origins) > 1
-    other_columns = dataset.features.keys() - origin.features.keys()
-    return edited or bool(other_columns) or [episode.recording for episode in dataset] != list(origin.recordings)
+    if [episode.recording for episode in dataset] != list(origin.recordings):
+        return True
+    cameras = set(camera_names(origin.features))
+    edits = (edit for episode in dataset for edit in episode.edits)
+    return not all(isinstance(edit, Drop) and cameras.issuperset(edit.names) for edit in edits)
 
 
 def _why_not_in_place(dataset: Dataset, segments: EachEpisode) -> str | None:
     if is_mirrored(dataset.origins[0].root):
         return "it is in a bucket"
-    if dataset.format == "rlds" or _is_view(dataset):
-        return "it is RLDS" if dataset.format == "rlds" else "it is a view"
+    format = format_of(dataset.format)
+    if format is not LEROBOT:
+        return f"it is {format.title if format else 'not stored'}"
+    if _is_view(dataset):
+        return "it is a view"
     for episode, own in zip(dataset, segments, strict=True):
         if (stored := stored_segments(episode)) is not None and set(stored) != set(own):
             return f"the segments of episode {episode.episode_index} differ from its stored action_config"
@@ -105,10 +116,10 @@ def _is_copy_of(dataset: Dataset, root: Path, recipe: str) -> bool:
 
 
 def trainable_copy(
-    dataset: Dataset, output_path: PathLike, action_keys: Sequence[str] | None, overwrite: bool, **options: Any
+    dataset: Dataset, output_path: PathLike, action_keys: Sequence[str] | None, overwrite: bool, context: Context
 ) -> TrainableCopy:
     "The copy to encode, written unless it is there already."
-    if not action_keys and (action_keys := usual_keys(dataset)[1]) is None:
+    if not action_keys and (action_keys := usual_keys(dataset.features)[1]) is None:
         action_keys = find_action_keys(dataset.features, dataset.modality)
     root, outdated = local_path(output_path), None
     recipe = digest(source_key(dataset), list(action_keys or ()))
@@ -118,8 +129,8 @@ def trainable_copy(
         root, outdated = root.with_name(f".{root.name}.next"), root
     if _is_copy_of(dataset, root, recipe):
         return TrainableCopy(open_dataset(root), replaces=outdated)
-    marked = replace(dataset, info={**dataset.info, "robonb_recipe": recipe})
-    result = write_dataset(marked, root, "v2.1", action_keys=action_keys, overwrite=overwrite, **options)
+    writer = writer_for(dataset.origins, root, "v2.1", Writing(overwrite=overwrite), context)
+    result = writer.write({"": dataset.with_info(robonb_recipe=recipe)}, (None, action_keys))[""]
     return TrainableCopy(open_dataset(result), result.notes, outdated)
 
 # %% ../../../nbs/lib/stages/latents/target.ipynb #3b5c355e

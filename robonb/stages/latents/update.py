@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ...core.cache import digest
 from ...core.collection import Collection
+from ...core.context import Context
 from ...core.errors import OutputError
 from ...core.parallel import parallel_map
 from ...core.storage import atomic_file, remove_temporaries
@@ -58,10 +59,10 @@ def _require_other_cameras_alike(files: Sequence[LatentFile]) -> None:
 
 # %% ../../../nbs/lib/stages/latents/update.ipynb #e9e11fe2
 def _take_over(file: LatentFile, root: Path, outdated: Path, work: Path) -> bool:
-    latent, video = outdated / "latents" / file.name, outdated / file.source.path.relative_to(root)
+    latent, video = outdated / "latents" / file.name, outdated / file.source_file.relative_to(root)
     if not video.exists() or not file.is_current(load_tensors(latent)):
         return False
-    if not filecmp.cmp(video, file.source.path, shallow=False):
+    if not filecmp.cmp(video, file.source_file, shallow=False):
         return False
     with atomic_file(work / file.name) as temporary:
         shutil.copyfile(latent, temporary)
@@ -86,13 +87,17 @@ def update_latents(
     discarded: set[int],
     outdated: Path | None,
     overwrite: bool,
-    workers: int | None,
+    context: Context,
 ) -> int:
     "Encode what is missing with `write`, and publish it. Returns how many files were encoded."
     work, empty = latents.work, plan.root / EMPTY_EMBEDDING
     _require_other_cameras_alike(plan.files)
     states = parallel_map(
-        lambda file: _state(file, work, overwrite), plan.files, workers=workers, label="Looking", unit="files"
+        lambda file: _state(file, work, overwrite),
+        plan.files,
+        workers=context.num_workers,
+        label="Looking",
+        unit="files",
     )
     unused = [path for path in plan.unused if path.exists()]
     if unused and not overwrite:

@@ -18,6 +18,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from ...core.errors import ParameterError, RobonbError, some
+from ...data.dataset import Dataset
 from .canvas import MODES, resolution_of
 from .choice import Choice, Node
 from .config import importable
@@ -57,8 +58,12 @@ def _quoted_values(node: Node) -> str:
 
 
 def _built(node: Node, folder: Path | None) -> Any:
+    views = {key: value for key, value in node.items() if isinstance(value, Dataset)}
     try:
         with importable(folder), seeded(0):
+            if views:  # Hydra would take one for a config
+                plain = {key: value for key, value in node.items() if key not in views}
+                return instantiate(plain, _convert_="all", _partial_=True)(**views)
             return instantiate(node, _convert_=node.get("_convert_", "all"))
     except InstantiationException as error:
         cause = error.__cause__ or error

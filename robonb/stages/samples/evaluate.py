@@ -15,7 +15,9 @@ from ...core.errors import ParameterError, refuse_unknown, some
 from ...core.parameters import Count, Names, PathParameter, Typed, Unset, checked
 from ...core.remote import fetch
 from ...core.storage import PathLike, is_mirrored
+from ...data.dataset import Dataset
 from ...formats.rlds.folders import dataset_name
+from ..dataset_parameter import DatasetParameter
 from .canvas import MODES
 from .choice import Choice, Node, choices, select
 from .collection import DERIVED, EvalSamples
@@ -128,11 +130,20 @@ def _nodes(
     return [_to_build(choice, one, kwargs, rooting.credentials) for one in settings]
 
 # %% ../../../nbs/lib/stages/samples/evaluate.ipynb #cd481ac5
+def _root_of(dataset: Dataset | PathLike, rooting: Rooting, kwargs: Node) -> str:
+    "The root that labels the samples. A view is read as it is, so nothing can stand in for its root."
+    if not isinstance(dataset, Dataset):
+        return os.fspath(dataset)
+    if rooting.override or rooting.path_map or "root" in kwargs:
+        raise ParameterError("A view cannot be given another root. Open the dataset at that root.")
+    return os.fspath(dataset.origins[0].root)
+
+# %% ../../../nbs/lib/stages/samples/evaluate.ipynb #d872c9ff
 @checked
 def eval_samples(
     config_file: PathParameter | None = None,
     *,
-    dataset_path: PathParameter | None = None,
+    dataset_path: DatasetParameter | None = None,
     experiment: str | None = None,
     dataset_experiment: str = "",
     dataset: str = "",
@@ -153,7 +164,13 @@ def eval_samples(
     dataset_kwargs: Options = None,
     sample_overrides: Options = None,
 ) -> EvalSamples:
-    "The samples of one dataset of a training config, or of the dataset at `dataset_path`."
+    """The samples of one dataset of a training config, or of `dataset_path`: a path, a dataset or a view.
+
+    Every `sample_stride`th window is taken in each `model_mode`, up to `num_samples`. `dataset_kwargs` are set on
+    the dataset, and for `dataset_path` they are those of `rb.ActionWindows`.
+
+    >>> rb.eval_samples(dataset_path="my_set", val_fraction=0.1, dataset_kwargs={"camera": "top"})
+    """
     experiment = dataset_experiment or experiment
     modes = modes_of(model_mode)
     if (dataset_path is None) == (config_file is None and not experiment):
@@ -173,8 +190,10 @@ def eval_samples(
         if dataset_path is None:
             choice, trained_on, is_from_val = _from_config(config, experiment, dataset, split)
         else:
-            choice = Choice("", {"_target_": "robonb.ActionWindows", "root": os.fspath(dataset_path)})
+            choice = Choice("", {"_target_": "robonb.ActionWindows", "root": _root_of(dataset_path, rooting, kwargs)})
             trained_on, is_from_val = [], False
+        if isinstance(dataset_path, Dataset):
+            kwargs["root"] = dataset_path
         label = sample_name or dataset.rpartition("/")[2] or choice.name or choice.key
         if dataset_name_override:
             _rename(choice.inner, dataset_name_override)

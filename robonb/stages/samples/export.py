@@ -9,24 +9,26 @@ import os
 import re
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import Executor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...core.cache import digest
-from ...core.cluster import on_cluster
 from ...core.collection import collection
+from ...core.context import Context, public
 from ...core.errors import ParameterError, RobonbError, counted
 from ...core.parallel import in_parts, parallel_map
-from ...core.parameters import Count, PathParameter, checked, with_options_of
-from ...core.remote import afresh, fetch, input_path
+from ...core.parameters import PathParameter, with_options_of
+from ...core.remote import afresh, fetch, local_input
 from ...core.staging import explained
+from ...core.stopping import stop_if_asked
 from ...core.storage import local_path, read_json, walk_files, write_jsonl
 from ...data.dataset import Dataset
-from ...formats.io import is_dataset, open_dataset
+from ...data.lazy import prepared
+from ...formats.io import open_dataset
+from ...formats.registry import find_dataset
 from .choice import Choice
 from .collection import EvalSamples
 from .evaluate import eval_samples, modes_of
@@ -82,6 +84,7 @@ class ExportedSamples:
 
 def _write_part(samples: EvalSamples, output_dir: Path, indices: Sequence[int]) -> None:
     for in_each_mode in samples.by_index(indices, samples.modes):
+        stop_if_asked()
         write_samples(in_each_mode, output_dir)
 
 # %% ../../../nbs/lib/stages/samples/export.ipynb #1f87be5d
@@ -91,7 +94,7 @@ def _sources_of_others(samples: EvalSamples) -> list[Dataset]:
     for node in samples.nodes:
         for root in as_list(Choice("", node).inner.get("root")):
             with suppress(RobonbError):
-                if isinstance(root, str) and is_dataset(Path(root).expanduser()):
+                if isinstance(root, str) and find_dataset(Path(root).expanduser()):
                     found.append(open_dataset(root))
     return found
 
@@ -112,9 +115,7 @@ def _settings(samples: EvalSamples) -> dict[str, str]:
     }
 
 # %% ../../../nbs/lib/stages/samples/export.ipynb #379c6c6c
-def _write_missing(
-    samples: EvalSamples, work: Path, intact: set[str], workers: int | None, executor: Executor | None
-) -> int:
+def _write_missing(samples: EvalSamples, work: Path, intact: set[str], context: Context) -> int:
     "Write the windows that lack a mode, and say how many there were."
 
     def is_done(sample: str) -> bool:
@@ -122,16 +123,15 @@ def _write_missing(
 
     due = [index for index in samples.indices if not all(is_done(f"{mode}/{index}") for mode in samples.modes)]
     for one in samples.windows:
-        one.episodes_of(due).select_cameras(one.camera).fetched()
+        prepared(one.episodes_of(due).select_cameras([one.camera]))
+    workers, executor = context.num_workers, context.executor
     parts = in_parts(due, 1 if any(reader.is_stream for reader in samples.readers) else 64 if executor else 1024)
     write = partial(_write_part, samples, work.parent)
     parallel_map(write, parts, workers=workers, executor=executor, label="Writing", unit="windows", weight=len)
     return len(due)
 
 # %% ../../../nbs/lib/stages/samples/export.ipynb #80224ad0
-def _export(
-    samples: EvalSamples, output: Path, overwrite: bool, workers: int | None, executor: Executor | None
-) -> ExportedSamples:
+def _export(samples: EvalSamples, output: Path, overwrite: bool, context: Context) -> ExportedSamples:
     folder = output / samples.label
     sources = [origin.root for one in samples.windows for origin in one.dataset.origins]
     chosen = {"model_mode": samples.modes, "sample_stride": samples.stride, "num_samples": samples.most}
@@ -142,7 +142,7 @@ def _export(
         folder, "samples", settings=settings, selection=chosen, overwrite=overwrite, sources=sources
     ) as files:
         intact = files.intact_folders() & wanted
-        written = _write_missing(samples, files.work, intact, workers, executor)
+        written = _write_missing(samples, files.work, intact, context)
         write_jsonl(files.work / TABLE, ({"name": name} for name in samples.names))
         new = [name for name in walk_files(files.work) if os.path.dirname(name) in wanted and is_own(name)]
         obsolete = [name for name in files.published(is_own) if os.path.dirname(name) not in intact]
@@ -151,8 +151,7 @@ def _export(
     return ExportedSamples(output, samples, written * len(samples.modes), statistics, files.aside.notes)
 
 # %% ../../../nbs/lib/stages/samples/export.ipynb #28e0f0d9
-@checked
-@on_cluster
+@public
 @afresh()
 @with_options_of(eval_samples)
 def export_samples(
@@ -161,20 +160,28 @@ def export_samples(
     *,
     generated_dir: PathParameter | None = None,
     overwrite: bool = False,
-    num_workers: Count | None = None,
-    cluster: str | None = None,
-    executor: Executor | None = None,
+    context: Context,
     **options: Any,
 ) -> "ExportedSamples | Scores":
-    "Write samples with their ground truth; or with the mode `vision`, score `generated_dir` against them."
+    """Write samples with their ground truth; or with the mode `vision`, score `generated_dir` against them.
+
+    The other options are those of `rb.eval_samples`.
+
+    >>> rb.export_samples(dataset_path="my_set", output_dir="samples", sample_stride=100)
+    """
+    if options.get("gcs_credentials"):
+        if context.credentials:
+            raise ParameterError("gcs_credentials is another name of credentials. Give one of them.")
+        context = replace(context, credentials=options["gcs_credentials"])
     modes = modes_of(options.get("model_mode", []))
     if output_dir is None or ("vision" in modes if generated_dir is None else modes != ["vision"]):
         raise ParameterError("Give output_dir. To score against it, add model_mode='vision' and generated_dir.")
     if generated_dir is None:
-        return _export(eval_samples(config_file, **options), local_path(output_dir), overwrite, num_workers, executor)
+        options |= {"cache_dir": context.cache_dir, "force_download": context.force_download}
+        options["gcs_credentials"] = context.credentials
+        return _export(eval_samples(config_file, **options), local_path(output_dir), overwrite, context)
     from robonb.stages.samples.score import score_videos
 
-    access = options.get("cache_dir"), options.get("force_download", False), options.get("gcs_credentials")
-    truth, generated = (input_path(path, *access) for path in (output_dir, generated_dir))
+    truth, generated = local_input(output_dir, context), local_input(generated_dir, context)
     fetch([truth, generated])
-    return score_videos(truth, generated, num_workers, executor)
+    return score_videos(truth, generated, context)

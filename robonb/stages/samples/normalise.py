@@ -18,6 +18,7 @@ from ...core.settings import default_workers
 from ...data.columns import side_by_side
 from ...data.dataset import Dataset
 from ...data.episode import Episode
+from ...data.lazy import indexed
 from ...data.stats import describe_batches
 from ...media.ranges import Array
 
@@ -42,7 +43,7 @@ class Normaliser:
 
     @classmethod
     def measured(cls, training: Dataset, keys: Sequence[str], source: str) -> "Normaliser":
-        episodes = (episode for episode in training.with_index() if len(episode))
+        episodes = (episode for episode in indexed(training) if len(episode))
         batches = parallel_stream(lambda one: {"": actions_of(one, keys).T}, episodes, default_workers(), ahead=16)
         stats = describe_batches(batches, Path(tempfile.gettempdir()))[""]
         return cls(stats["q01"].tolist(), stats["q99"].tolist(), source)

@@ -4,7 +4,6 @@
 __all__ = ['all_frames', 'generated_videos', 'Scores', 'score_videos']
 
 # %% ../../../nbs/lib/stages/samples/score.ipynb #f24972e9
-from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,6 +14,7 @@ import pandas as pd
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from ...core.collection import is_set_aside
+from ...core.context import LOCAL, Context
 from ...core.errors import DamagedError, ParameterError, counted, some
 from ...core.parallel import parallel_map
 from ...core.storage import read_json
@@ -85,9 +85,7 @@ class Scores:
     __repr__ = summary
 
 
-def score_videos(
-    truth_dir: Path, generated_dir: Path, workers: int | None = None, executor: Executor | None = None
-) -> Scores:
+def score_videos(truth_dir: Path, generated_dir: Path, context: Context = LOCAL) -> Scores:
     "Score the videos in `generated_dir` against the samples that were exported to `truth_dir`."
     labels = [label for label in truth_dir.glob("*/") if not is_set_aside(label)]
     folders = sorted(
@@ -102,8 +100,8 @@ def score_videos(
     rows = parallel_map(
         partial(_score, truth_dir, generated_dir),
         names,
-        workers=workers,
-        executor=executor,
+        workers=context.num_workers,
+        executor=context.executor,
         label="Scoring",
         unit="samples",
     )

@@ -15,7 +15,8 @@ from hydra.utils import get_object
 from ...core.errors import ParameterError
 from ...core.remote import as_given
 from ...core.storage import is_url, local_path
-from ...data.edits import recorded_as
+from ...data.dataset import Dataset
+from ...data.history import recorded_as
 from .choice import Choice, Node
 from .roots import Rooting, as_list
 from .windows import ActionWindows, chosen_episodes
@@ -37,11 +38,15 @@ def _takes(node: Node, name: str) -> bool:
     return False
 
 
+def _places_of(root: Any) -> list[str]:
+    return [str(origin.root) for origin in root.origins] if isinstance(root, Dataset) else [str(root)]
+
+
 def locations(node: Node, rooting: Rooting) -> set[str]:
     "Where a node's data lies, however that is spelt: its root, or without one whatever is named like a path."
     like_paths = [key for key in node if re.fullmatch("(?!cache|cred).*(root|path|dir|file|url|repo_id)s?", key)]
     keys = ["root"] if "root" in node else like_paths
-    places = [str(place) for key in keys for place in as_list(node[key]) if place]
+    places = [place for key in keys for root in as_list(node[key]) if root for place in _places_of(root)]
     places += [mapped for place in places if (mapped := rooting.mapped(place))]
     spelt = (place if is_url(place) else as_given(local_path(place)) for place in places)
     return {place.rstrip("/") for place in spelt}
@@ -76,12 +81,12 @@ def episodes_spec(node: Node) -> Node:
 
 def require_unseen(node: Node, training: Sequence[Node]) -> None:
     "Raise if a node has an episode that one of the `training` nodes has too."
-    own = {recorded_as(episode): episode for episode in chosen_episodes(**episodes_spec(node))}
+    own = {recorded_as(episode.recording): episode for episode in chosen_episodes(**episodes_spec(node))}
     for other in training:
         spec = episodes_spec(other)
         spec["remove_discarded"] = False  # a model may have been trained before they were discarded
         trained_on = chosen_episodes(**spec)
-        for key in own.keys() & set(map(recorded_as, trained_on)):
+        for key in own.keys() & {recorded_as(episode.recording) for episode in trained_on}:
             raise ParameterError(
                 f"The config trains on episode {own[key].episode_index}, so that is no validation data. Both need "
                 "the same val_fraction and seed, and training needs the split train."

@@ -16,17 +16,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...core.context import Context
 from ...core.errors import ParameterError, refuse_unknown
 from ...core.parameters import Count, Names, PathParameter, checked
-from ...core.remote import input_path
+from ...core.remote import input_path, local_input
 from ...core.storage import read_json
 from ...data.actions import find_action_keys
 from ...data.columns import colour_cameras, picture_shape
 from ...data.dataset import Dataset
 from ...data.episode import Episode, camera_named, known_rate
-from ...data.merge import concat
-from ...formats.io import open_dataset, rlds_folder
+from ...data.lazy import indexed
+from ...formats.io import Opening, concat, opened
+from ...formats.registry import find_dataset
 from ...media.ranges import Array
+from ..dataset_parameter import DatasetParameter
 from .canvas import canvas_for, fit, resolution_of, sequence_plan
 from .normalise import Normaliser, actions_of
 
@@ -34,18 +37,27 @@ Item = dict[str, Any]
 _HELD_OUT = ("val", "validation", "valid", "test", "eval")
 
 # %% ../../../nbs/lib/stages/samples/windows.ipynb #7eeedcc0
-def _opened(root: Any, fps: float | None, cache_dir: Any) -> Dataset:
-    "With all of its splits."
+def _with_all_splits(root: Dataset | PathParameter, fps: float | None, context: Context) -> Dataset:
     if isinstance(root, Dataset):
+        if fps not in (None, root.fps):
+            raise ParameterError("fps is for a path. For a view, use rb.open_dataset(path, fps=...) or ds.resample.")
         return root
-    folders = [input_path(one, cache_dir) for one in (root if isinstance(root, list) else [root])]
-    rlds = {"split": "all", "fps": fps, "cache_dir": cache_dir}
-    return concat(open_dataset(folder, **rlds if rlds_folder(folder) else {}) for folder in folders)
+    folder = local_input(root, context)
+    found = find_dataset(folder)
+    options = dict(found[0].everything) if found else {}
+    if found and "fps" in found[0].options:
+        options["fps"] = fps
+    return opened(folder, Opening(**options), context)
+
+
+def _opened(root: Any, fps: float | None, cache_dir: Any) -> Dataset:
+    roots = root if isinstance(root, list) else [root]
+    return concat([_with_all_splits(one, fps, Context(cache_dir=cache_dir)) for one in roots])
 
 
 @checked
 def chosen_episodes(
-    root: Dataset | list[PathParameter] | PathParameter,
+    root: DatasetParameter | list[DatasetParameter],
     split: str | None = None,
     val_fraction: float | None = None,
     seed: int = 0,
@@ -65,7 +77,7 @@ def chosen_episodes(
     refuse_unknown([split := split or ("train" if len(train) else "full")], splits, "split")
     if not remove_discarded:
         return splits[split]
-    return splits[split].select([not episode.recording.discarded for episode in splits[split]])
+    return splits[split].select([not episode.discarded for episode in splits[split]])
 
 # %% ../../../nbs/lib/stages/samples/windows.ipynb #89d7ef7b
 def _statistics(
@@ -95,7 +107,7 @@ class ActionWindows(torch.utils.data.Dataset[Item]):
     @checked
     def __init__(
         self,
-        root: Dataset | list[PathParameter] | PathParameter,
+        root: DatasetParameter | list[DatasetParameter],
         chunk_length: Count = 16,
         split: str | None = None,
         *,
@@ -103,7 +115,7 @@ class ActionWindows(torch.utils.data.Dataset[Item]):
         seed: int = 0,
         camera: str | None = None,
         action_keys: Names | None = None,
-        stats: dict[str, Any] | PathParameter | None = None,
+        stats: DatasetParameter | dict[str, Any] | None = None,
         max_action_dim: Count = 32,
         resolution: str | int | None = None,
         mode: str = "forward_dynamics",
@@ -114,6 +126,12 @@ class ActionWindows(torch.utils.data.Dataset[Item]):
         cache_dir: PathParameter | None = None,
         remove_discarded: bool = True,
     ) -> None:
+        """The windows of a dataset, a view or a path, or of a list of them.
+
+        `stats` gives the percentiles that normalise the actions: q01 and q99, a file, or the training dataset.
+
+        >>> rb.ActionWindows(ds, chunk_length=16, camera="top")
+        """
         whole = _opened(root, fps, cache_dir)
         in_split = chosen_episodes(whole, split, val_fraction, seed, remove_discarded=False)
         if not len(in_split):
@@ -124,7 +142,7 @@ class ActionWindows(torch.utils.data.Dataset[Item]):
                 f"All episodes of this split of {whole.name} are discarded. Set remove_discarded=False."
             )
         self.discarded = len(in_split) - len(dataset)  # episodes that were left out
-        self.dataset = dataset.with_index()
+        self.dataset = indexed(dataset)
         self.chunk_length = chunk_length
         self.max_action_dim = max_action_dim
         self.name = name or whole.name
