@@ -14,6 +14,7 @@ from rlds_data import numbered_droid
 from test_segments import with_segments
 
 import robonb as rb
+from robonb.core.manifest import MANIFEST, unchanged_files
 from robonb.demo.numbered import CAMERA, numbered_dataset
 from robonb.demo.wan import tiny_wan
 from robonb.stages.latents import models, pipeline
@@ -148,7 +149,8 @@ def test_in_place_only_adds_and_follows_the_chunk_size(tmp_path, encode):
     root = rb.convert(raw, tmp_path / "in").output_path
     before, result = contents(root), encode(root)
     assert list(as_the_trainer_reads(root, [CAMERA], 12)) == [(0, 0, 20), (1, 2, 30), (2, 0, 20)]
-    assert [name for name, digest in before.items() if contents(root)[name] != digest] == ["meta/episodes.jsonl"]
+    changed = {name for name, digest in before.items() if contents(root)[name] != digest}
+    assert changed == {"meta/episodes.jsonl", MANIFEST} and unchanged_files(root) == before.keys() - {MANIFEST}
     assert (
         "action_config for 2 episodes" in result.summary()
         and (root / "latents/chunk-001").exists()
