@@ -150,7 +150,7 @@ def test_in_place_only_adds_and_follows_the_chunk_size(tmp_path, encode):
     before, result = contents(root), encode(root)
     assert list(as_the_trainer_reads(root, [CAMERA], 12)) == [(0, 0, 20), (1, 2, 30), (2, 0, 20)]
     changed = {name for name, digest in before.items() if contents(root)[name] != digest}
-    assert changed == {"meta/episodes.jsonl", MANIFEST} and unchanged_files(root) == before.keys() - {MANIFEST}
+    assert changed == {"meta/episodes.jsonl", MANIFEST} and unchanged_files(root) == before.keys()
     assert (
         "action_config for 2 episodes" in result.summary()
         and (root / "latents/chunk-001").exists()

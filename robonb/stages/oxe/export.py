@@ -225,7 +225,7 @@ def export_oxe(
     cameras = chosen_cameras(dataset, cameras)
     key = source_key(stored)
     source = key.data[0] if len(key.data) == 1 else digest(key.data)
-    made_from = {"source": source, "source_metadata": key.metadata, "bgr": bgr, **asdict(settings)}
+    made_from = {"bgr": bgr, "source": source, "source_metadata": key.metadata, **asdict(settings)}
     chosen = {
         "split": split,
         "cameras": cameras,
