@@ -5,21 +5,52 @@ __all__ = ['episode_stats', 'dataset_stats']
 
 # %% ../../../nbs/lib/formats/lerobot/write_stats.ipynb #a39d6bf2
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow.parquet as pq
 
 from ...data.camera_stats import pool_camera_stats
-from ...data.stats import MOMENTS, describe_batches
+from ...data.stats import MOMENTS, Stats, describe_batches, pooled
 from ...data.view_stats import stats_record, stats_samples
 from .execute import Execution
 
 _GROOT_STATS = ("mean", "std", "min", "max", "q01", "q99")
 _BATCH_VALUES = 2**18
 
-# %% ../../../nbs/lib/formats/lerobot/write_stats.ipynb #3e241da9
+# %% ../../../nbs/lib/formats/lerobot/write_stats.ipynb #2720cab1
+def _of_the_others(execution: Execution) -> dict[str, Stats]:
+    "For each column that some episode has no finite value of: its statistics over the episodes that have."
+    names = {name for result in execution.table_results() for name in result["non_finite"]} & execution.measured.keys()
+    found: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+    for result in execution.table_results() if names else ():
+        for name in names:
+            found[name].append({key: np.ravel(value) for key, value in result["stats"][name].items()})
+    return {name: _pooled_without_nan(parts) for name, parts in found.items()}
+
+
+def _pooled_without_nan(parts: list[dict[str, Any]]) -> Stats:
+    each = {key: np.stack([part[key] for part in parts]) for key in MOMENTS}
+    counts = np.array([part["count"][0] for part in parts])
+    whole = {key: np.full(each["mean"].shape[1], np.nan) for key in MOMENTS}
+    for dimension, measured in enumerate(np.isfinite(each["mean"]).T):
+        if measured.any():
+            one = pooled({key: each[key][measured, dimension, None] for key in MOMENTS}, counts[measured].tolist())
+            for key in MOMENTS:
+                whole[key][dimension] = one[key][0]
+    return whole
+
+
+def _filled(stats: Mapping[str, Any], others: Stats) -> dict[str, Any]:
+    filled = dict(stats)
+    for key in stats.keys() - {"count"}:
+        values = np.array(stats[key], np.float64)
+        filled[key] = np.where(np.isnan(values), others.get(key, others["mean"]).reshape(values.shape), values).tolist()
+    return filled
+
+# %% ../../../nbs/lib/formats/lerobot/write_stats.ipynb #b600d9f9
 def episode_stats(execution: Execution) -> Iterator[dict[str, Any]]:
     "Each episode's statistics by feature. All episodes have the same entries, as a table needs."
     plan, newer = execution.plan, execution.plan.version == "v3.0"
@@ -27,11 +58,16 @@ def episode_stats(execution: Execution) -> Iterator[dict[str, Any]]:
         camera: newer and all("q50" in written.camera_stats[camera] for written in execution.written)
         for camera in plan.dataset.cameras
     }
+    has_gaps = any(note.code == "non-finite" for note in execution.notes)
+    others = _of_the_others(execution) if has_gaps else {}
     for result, written in zip(execution.table_results(), execution.written, strict=True):
         stats = {name: found for name, found in result["stats"].items() if "image" not in name}
+        for name in others.keys() & stats.keys():
+            stats[name] = _filled(stats[name], others[name])
         for camera, found in written.camera_stats.items():
-            if newer or len(found["mean"]) == 3 or "image" not in camera:
-                stats[camera] = found if have_quantiles[camera] else {key: found[key] for key in (*MOMENTS, "count")}
+            stats[camera] = found if have_quantiles[camera] else {key: found[key] for key in (*MOMENTS, "count")}
+            if not newer and "image" in camera and len(found["mean"]) == 1:
+                stats[camera] |= {key: found[key] * 3 for key in MOMENTS}
         yield {name: stats[name] for name in plan.features if name in stats}
 
 # %% ../../../nbs/lib/formats/lerobot/write_stats.ipynb #49b309d8
