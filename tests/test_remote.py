@@ -87,7 +87,7 @@ def test_every_lerobot_job_takes_a_url(s3, tmp_path, capsys):
         lambda: rb.convert(root, url + "2"),
         lambda: rb.encode_latents(url),
     ):
-        with pytest.raises(rb.ParameterError, match=r"URL|bucket"):
+        with pytest.raises(rb.ParameterError, match=r"Only a local|URL|bucket"):
             refused()
     assert rb.encode_latents(url, "latents", model=s3.put(tiny_wan(tmp_path / "wan")), height=32, width=32).written == 3
     assert rb.FrameDataset(url)[41]["action"][0] == 1001
@@ -165,7 +165,7 @@ def test_a_change_in_the_bucket_is_noticed_and_force_download_follows_it(s3, tmp
     with pytest.raises(rb.RemoteError, match=r"000001\.mp4 changed.*force_download"):
         dataset[1].frames("top")
     with pytest.raises(rb.RemoteError, match=r"000002\.parquet: there is no such file"):
-        rb.convert(url, "out", episodes=2, skip_broken=True, cameras=[])
+        rb.write_dataset(dataset[2:].select_cameras([]), "out", skip_broken=True)
     assert_holds(rb.convert(url, "out", force_download=True), numbers_of([12, 9], 500))
     s3.log.clear()
     assert rb.check(url, force_download=True).ok and not s3.downloads()
@@ -261,6 +261,18 @@ def test_credentials_of_each_kind(s3, tmp_path, monkeypatch):
     assert rb.check(as_google).ok
     monkeypatch.setenv("COSMOS_GCP_CHECKPOINT_CREDS", base64.b64encode(s3.credentials().encode()).decode())
     assert len(rb.open_dataset(private, credentials="wrong.json", cache_dir="fresh")) == 3
+
+
+def test_jobs_take_a_file_of_credentials(s3, tmp_path, monkeypatch):
+    numbered_droid(tmp_path / "data", [20, 20])
+    url = s3.put(tmp_path / "data")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "AKIAWRONGKEY")
+    s3fs.S3FileSystem.clear_instance_cache()
+    Path("key.json").write_text(s3.credentials())
+    report = rb.prepare_droid(url, batch_size=1024, image_size=8, filter_idle=False, credentials="key.json")
+    assert len(report.loader) == 40
+    options = {"model_mode": "policy", "num_samples": 1, "credentials": "key.json", "cache_dir": "fresh"}
+    assert rb.export_samples(dataset_path=f"{url}/droid", output_dir="samples", **options).written == 1
 
 
 def test_two_processes_fetch_each_file_once(s3, tmp_path):
