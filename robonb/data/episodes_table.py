@@ -12,6 +12,7 @@ import pandas as pd
 
 from ..core.errors import DamagedError, ParameterError
 from .episode import Episode
+from .recording_names import recording_names
 from ..media.ranges import Array
 
 # %% ../../nbs/lib/data/episodes_table.ipynb #6375b427
@@ -27,6 +28,7 @@ def episodes_table(episodes: Sequence[Episode], fps: float | None) -> pd.DataFra
     "A row per episode, indexed by position."
     lengths = np.array([len(episode) for episode in episodes])
     tasks = [episode.tasks for episode in episodes]
+    recordings, recorded_numbers = recording_names([episode.recording for episode in episodes])
     table = pd.DataFrame(
         {
             "source": [episode.recording.origin.name for episode in episodes],
@@ -37,6 +39,8 @@ def episodes_table(episodes: Sequence[Episode], fps: float | None) -> pd.DataFra
             "tasks": tasks,
             "split": [episode.split for episode in episodes],
             "discarded": [episode.discarded for episode in episodes],
+            "recording": recordings,
+            "recording_episode": recorded_numbers,
         }
     )
     if not any(stored := list(map(_single_values, episodes))):
