@@ -82,7 +82,7 @@ def after_the_entries(error, parts):
 def test_a_mismatch_names_the_field(tmp_path, change, field):
     same = {"info": {"script_config": {"model": "a", "rate": 50}}, "columns": [{"force": np.zeros((3, 2))}]}
     parts = []
-    for name, settings in [("a", dict(same)), ("b", same | change)]:
+    for name, settings in [("a", dict(same)), ("b", same | change | {"first": 1000})]:
         end = settings.pop("modality", 2)
         root = numbered_dataset(tmp_path / name / "data", [3], **settings)
         (root / "meta/modality.json").write_text(f'{{"state": {{"arm": {{"start": 0, "end": {end}}}}}}}')
@@ -144,7 +144,7 @@ def test_all_differences_are_refused_together(three_days, tmp_path):
     assert str(error).splitlines()[-1].startswith("Cannot merge monday, 2024_01_05, wednesday: they differ in the name")
     assert repr(pickle.loads(pickle.dumps(error)).table) == repr(error.table)
     written = rb.write_dataset(rb.concat(after_the_entries(error, three_days)), tmp_path / "out")
-    assert rb.open_dataset(written).episodes["length"].tolist() == [34] * 4 + [40] * 2
+    assert rb.open_dataset(written).episodes["length"].tolist() == [33] * 4 + [40] * 2
 
 
 def test_other_joint_names_are_refused_with_python(tmp_path):
@@ -230,9 +230,7 @@ def test_a_gripper_in_percent_is_reported_and_not_taken_for_degrees(radians, tmp
     parts = radians, day(tmp_path / "b", lambda values: values * ARM_IN_DEGREES * [1, 1, 1, 1, 100], names=None)
     error = refusal(*parts)
     assert "joints=[0, 1, 2, 3])" in str(error)
-    assert "differs widely in joint 4." in notes_of(rb.concat(after_the_python(error, parts)[::-1])).replace(
-        "gripper", "joint 4"
-    )
+    assert "differs widely in gripper." in notes_of(rb.concat(after_the_python(error, parts)))
 
 
 @pytest.mark.parametrize(
@@ -286,7 +284,8 @@ def test_compare_shows_what_a_job_changed(tmp_path):
     rows = {row.what: (row.a, row.b, row.blocks_merge) for row in table.itertuples()}
     assert rows["episodes"] == ("3", "2", False) and rows["frames"] == ("48", "16", False)
     assert rows["fps"] == ("30", "15", True) and rows["tasks"][1] == "1 task with 'fold'"
-    assert "x fps: 30 in monday; 15 in out" in repr(table) and "30" in repr(table.query("blocks_merge"))
+    assert "x fps: 30 in monday; 15 in out" in repr(table) and table.query("blocks_merge")["what"].tolist() == ["fps"]
+    assert "episodes: 3 in monday (a); 2 in monday (b)" in repr(rb.compare(source, view))
     assert "&lt;b&gt;arm" in table._repr_html_() and "<b>arm" not in table._repr_html_()
     same = rb.compare(source, rb.open_dataset(source))
     assert same.empty and repr(same).startswith("No differences") and "No differences" in same._repr_html_()
@@ -319,6 +318,6 @@ def test_real_episodes_raise_no_false_alarm(name):
     dataset = rb.open_dataset(REAL_DATA / name)
     for at in range(1, min(len(dataset), 8)):
         assert not rb.compare(dataset[at - 1], dataset[at])["blocks_merge"].any()
-    in_radians = dataset.scale(STATE, "degrees_to_radians") if name == "v21_cr5_av1" else dataset
-    in_degrees = in_radians.scale(STATE, "radians_to_degrees")
-    assert f"the unit of {STATE}" in str(refusal(in_radians[: len(dataset) // 2], in_degrees[len(dataset) // 2 :]))
+    in_degrees = dataset.scale([STATE, "action"], "radians_to_degrees")
+    error = refusal(dataset[: len(dataset) // 2], in_degrees[len(dataset) // 2 :])
+    assert error.table.query("blocks_merge")["what"].sort_values().tolist() == ["the unit of action", f"the unit of {STATE}"]

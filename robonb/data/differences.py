@@ -6,6 +6,7 @@ __all__ = ['Fix', 'Resizing', 'JointNaming', 'letter', 'Difference', 'Comparison
 # %% ../../nbs/lib/data/differences.ipynb #e15c19a5
 import math
 import string
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 from ..core.errors import ParameterError, counted, some
 from .dataset import Dataset, edited
 from .edits.base import Describe
-from .recording_names import folder_labels
+from .recording_names import distinct_names
 from ..media.transforms import Resize
 
 # %% ../../nbs/lib/data/differences.ipynb #f27de7f7
@@ -111,8 +112,9 @@ class Difference:
     def sides(self, labels: Sequence[str]) -> str:
         "Each value, with the inputs that have it."
         holders: dict[str, list[str]] = {}
-        for value, label in zip(self.values, labels, strict=True):
-            holders.setdefault(value, []).append(label)
+        counts = Counter(labels)  # views of one folder have one name
+        for at, (value, label) in enumerate(zip(self.values, labels, strict=True)):
+            holders.setdefault(value, []).append(label if counts[label] == 1 else f"{label} ({letter(at)})")
         return "; ".join(f"{value} in {some(where)}" for value, where in holders.items() if value)
 
 # %% ../../nbs/lib/data/differences.ipynb #7eba5145
@@ -121,9 +123,7 @@ class Comparison:
 
     def __init__(self, inputs: Sequence[Dataset]) -> None:
         self.views, self.differences = list(inputs), list[Difference]()
-        self.roots = [dataset.origins[0].root for dataset in inputs]
-        by_root = folder_labels(self.roots)
-        self.labels = [by_root[root] for root in self.roots]
+        self.labels = distinct_names([(one.origins[0].name, one.origins[0].root) for one in inputs])
 
     @property
     def blocking(self) -> list[Difference]:

@@ -35,7 +35,7 @@ class DifferencesTable(pd.DataFrame):
 def _headline(differences: Sequence[Difference], labels: Sequence[str]) -> str:
     inputs = " and ".join(f"{label} ({letter(at)})" for at, label in enumerate(labels))
     if not differences:
-        return f"No differences were found between {inputs}."
+        return f"No differences were found between {inputs}. Pictures and single values are not compared."
     blocking = sum(difference.blocks_merge for difference in differences)
     return f"Differences between {inputs}: {len(differences)}. Of these, {blocking or 'none'} would block a merge."
 

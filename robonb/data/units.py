@@ -13,7 +13,7 @@ import numpy as np
 
 from ..core.errors import DamagedError, some
 from ..core.storage import is_mirrored
-from .columns import is_map, joint_names, signal_columns, to_numpy
+from .columns import joint_names, signal_columns, to_numpy
 from .dataset import Dataset
 from .differences import Comparison, Fix
 from .edits.base import Change
@@ -26,6 +26,7 @@ SAMPLED_EPISODES = 4
 DEGREES = 180 / math.pi
 _LARGEST_RADIANS = 2.1 * math.pi
 _FEW_FRAMES = 30
+_MOST_JOINTS = 256  # a wider column is an embedding or a map
 
 # %% ../../nbs/lib/data/units.ipynb #96240645
 def _uncut(episode: Episode) -> Episode:
@@ -112,11 +113,15 @@ def _is_proof(large: Extent, small: Extent) -> bool:
 def _joints_in_degrees(large: Extent, small: Extent, names: Sequence[str]) -> list[int]:
     alike, ratio = _spreads_like_degrees(large, small), large.size / small.size
     is_beyond_radians = (large.size > _LARGEST_RADIANS) & (small.size < _LARGEST_RADIANS)
-    joints = alike | _near(ratio, DEGREES, math.sqrt(DEGREES)) | (is_beyond_radians & (ratio > math.sqrt(DEGREES)))
+    is_near = _near(ratio, DEGREES, math.sqrt(DEGREES))
+    is_unused = (large.size == 0) & (small.size == 0)
+    if not alike.any() and is_near.sum() <= max(1, (~is_unused).sum() / 2):
+        return []
+    joints = alike | is_near | is_unused | (is_beyond_radians & (ratio > math.sqrt(DEGREES)))
     is_percent = _near(large.high, 100, 1.05) & _near(small.high, 1, 1.05) & (np.abs(large.low) < 5)
     is_gripper = np.array(["grip" in name.lower() for name in names] or False)
     has_own_unit = is_percent | (is_gripper & ~_near(ratio, DEGREES, 1.5))
-    return np.flatnonzero(joints & ~has_own_unit).tolist() if alike.any() else []
+    return np.flatnonzero(joints & ~has_own_unit).tolist()
 
 
 def _in_degrees(large: Mapping[str, Extent], small: Mapping[str, Extent], view: Dataset) -> dict[str, list[int]]:
@@ -145,10 +150,11 @@ def _refuse_unit(
     values = [""] * len(comparison.views)
     values[at], values[reference] = by.split("_to_")
     keywords: dict[str, object] = {"columns": [name], "by": by}
+    remark = f"The values are about 57 times apart in {_joint_labels(view, name, joints)}."
     if len(view.features[name]["shape"]) == 1 and len(joints) < view.features[name]["shape"][0]:
         names = unique_names(given.features[name]) and unique_names(view.features[name])
         keywords["joints"] = [names[joint] for joint in joints] if names else joints
-    remark = f"The values are about 57 times apart in {_joint_labels(view, name, joints)}."
+        remark += " Check whether the other joints have a unit of their own."
     comparison.refuse(f"the unit of {name}", values, {at: Fix("scale", keywords)}, remark)
 
 
@@ -192,7 +198,7 @@ def compare_values(comparison: Comparison, given: Sequence[Dataset]) -> None:
     "Refuse degrees beside radians, and report other ranges. `given` are the views with their own joint order."
     features = comparison.views[0].features
     floats = [name for name in signal_columns(features) if features[name]["dtype"].startswith("float")]
-    if not (columns := [name for name in floats if not is_map(features[name])]):
+    if not (columns := [name for name in floats if math.prod(features[name]["shape"]) <= _MOST_JOINTS]):
         return
     with np.errstate(all="ignore"):  # a joint that never moves has no ratio, and fails every test
         extents = [_extents(view, columns) for view in comparison.views]
