@@ -16,7 +16,7 @@ Source = tuple[str, Path | str]  # a name, with a folder or a fingerprint
 
 
 def _shortest_endings(folders: Iterable[Path]) -> dict[Path, str]:
-    pending, shortest, depth = set(folders), {}, 1
+    pending, shortest, depth = set(folders), dict[Path, str](), 1
     while pending:
         depth += 1
         endings = {folder: Path(*folder.parts[-depth:]).as_posix() for folder in pending}

@@ -91,7 +91,7 @@ def _extents(dataset: Dataset, columns: Sequence[str]) -> dict[str, Extent]:
     return extents
 
 # %% ../../nbs/lib/data/units.ipynb #697647d4
-def _near(ratio: Array, wanted: float, factor: float) -> Array:
+def _near(ratio: Array | float, wanted: float, factor: float) -> Array:
     return np.asarray((wanted / factor < ratio) & (ratio < wanted * factor))
 
 
