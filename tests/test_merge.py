@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import yaml
-from helpers import REAL_DATA, VERSIONS, add_column, editing, encoded, read_meta, stored_rows, table_path
+from helpers import REAL_DATA, VERSIONS, add_column, assert_holds, editing, encoded, read_meta, stored_rows, table_path
 
 import robonb as rb
 from robonb.demo.numbered import CAMERA, numbered_dataset, paint_number, read_numbers
@@ -308,8 +308,20 @@ def test_episodes_show_their_recording(tmp_path):
     assert set(again["source"]) == {"again"} and again["episode_index"].tolist() == [0, 1, 2, 3, 4]
     assert again["recording"].factorize()[0].tolist() == [0, 1, 1, 2, 2] and again["recording"][4] == "extra"
     assert again["recording"][0].startswith("data (") and again["recording_episode"].tolist() == [1, 0, 1, 0, 1]
-    (week.path / "meta/provenance.jsonl").write_text("{broken\n")
-    assert set(rb.open_dataset(week).episodes["recording"]) == {"week"}
+    for damaged in ["{broken", '{"episode_index": 0, "earlier": 5}', '{"episode_index": 0, "earlier": [5]}']:
+        (week.path / "meta/provenance.jsonl").write_text(damaged)
+        assert set(rb.open_dataset(week).episodes["recording"]) == {"week"}
+
+
+@pytest.mark.full
+@pytest.mark.extras
+@pytest.mark.parametrize("order", [1, -1])
+def test_rlds_merges_with_lerobot(tmp_path, order):
+    rlds = rb.write_dataset(numbered_dataset(tmp_path / "a", [6], first=1000), tmp_path / "rlds", "rlds")
+    parts = [rb.open_dataset(numbered_dataset(tmp_path / "b", [4])), rb.open_dataset(rlds)[0][2:]][::order]
+    parts = [rb.concat([part]) for part in parts]
+    result = rb.write_dataset(rb.concat(after_the_python(refusal(*parts), parts)), tmp_path / "out", "v2.1")
+    assert_holds(result, [[0, 1, 2, 3], [1002, 1003, 1004, 1005]][::order])
 
 
 @pytest.mark.full

@@ -46,10 +46,10 @@ def recording_names(recordings: Sequence[Recording]) -> tuple[list[str], list[in
         origin = recording.origin
         try:
             history = [] if origin in unreadable else recording.history()
-        except DamagedError:  # it must not hide the table of episodes
+        except (DamagedError, TypeError):  # damaged provenance must not hide the table of episodes
             unreadable.add(origin)
             history = []
-        first = history[-1] if history else {}
+        first = history[-1] if history and isinstance(history[-1], dict) else {}
         name = str(first.get("source", origin.name))
         sources.append((name, str(first.get("source_fingerprint", "")) if first else origin.root))
         numbers.append(first.get("source_episode", recording.episode_index))
