@@ -31,12 +31,12 @@ class Options:
 class Context(Options):
     "Where work runs, and how remote data is reached."
 
+    num_workers: Count | None = None
+    executor: Executor | None = None
     cache_dir: PathParameter | None = None
     credentials: PathParameter | None = None
     force_download: bool = False
-    num_workers: Count | None = None
     cluster: str | None = None
-    executor: Executor | None = None
 
     def in_threads(self, function: Callable[[Item], Result], items: Sequence[Item], label: str) -> list[Result]:
         "`function` of each item, in this process."
@@ -85,13 +85,17 @@ def public(function: Callable[..., Result]) -> Callable[..., Result]:
         if parameter.annotation in Options.__subclasses__()
     }
 
+    flat = _flat_signature(signature, groups)
+
     @functools.wraps(function)
     def call(*args: Any, **keywords: Any) -> Result:
+        if signature.parameters["context"].kind is not inspect.Parameter.KEYWORD_ONLY:
+            args, keywords = (), flat.bind(*args, **keywords).arguments
         for name, group in groups.items():
             given = [one.name for one in dataclasses.fields(group) if one.name in keywords]
             keywords[name] = group(**{key: keywords.pop(key) for key in given})
         with with_cluster(keywords.pop("context")) as context:
             return function(*args, **keywords, context=context)
 
-    call.__signature__ = _flat_signature(signature, groups)  # type: ignore[attr-defined]
+    call.__signature__ = flat  # type: ignore[attr-defined]
     return checked(call)
