@@ -130,8 +130,8 @@ def test_the_tour_plays_follows_and_seeks(lab, tmp_path):
     [parameters] = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
     parameters.source += f"\ndataset_path, episode = {str(root)!r}, 1"
     page = lab.run(notebook)
-    expect(page.locator(".robonb-cursor")).to_have_count(2)
-    player, trimmed = page.locator(".robonb-player").all()
+    expect(page.locator(".robonb-cursor")).to_have_count(3)
+    player, trimmed, _ = page.locator(".robonb-player").all()
     assert comes_to_show(player, [1000, 1000])
 
     player.get_by_role("button", name="Play").click()

@@ -6,6 +6,8 @@ import json
 import re
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import av
 import nbformat
@@ -19,8 +21,10 @@ import robonb as rb
 from robonb.demo.numbered import CAMERA, numbered_dataset, paint_number, read_numbers
 from robonb.demo.recorder import Take, record, record_video
 from robonb.demo.teleop import record_teleop, teleop_columns
+from robonb.media.transformed import Transformed
+from robonb.media.transforms import UserFunction
 from robonb.stages.explore import start_tour
-from robonb.viz import overview, preview
+from robonb.viz import overview, player, preview
 from robonb.viz.signals import find_panels
 
 HOSTILE = "</script><b onclick='x'>$\\oops$"
@@ -92,12 +96,94 @@ def test_cameras_of_different_shapes_share_one_video(tmp_path):
         assert height / width == pytest.approx(stored[0] / stored[1], rel=0.02)
 
 
-def test_a_view_plays_the_stored_episode_with_its_cuts(tmp_path):
+def test_a_view_that_only_cuts_plays_the_stored_episode_with_its_cuts(tmp_path):
     dataset = rb.open_dataset(numbered_dataset(tmp_path / "in", [30]))
-    view = dataset.resample(2, "last").drop_frames(lambda episode: np.isin(episode["frame_index"], [0, 10, 12]))
-    pictures, _, clock = played(rb.show(view[0]))
+    view = dataset.drop_frames({0: [0, 1]}).relabel("wave").drop_frames({0: range(8, 12)}).annotate({"success": False})
+    shown = rb.show(view[0])
+    pictures, _, clock = played(shown)
     assert read_numbers(pictures) == list(range(30)) and clock["cuts"] == [[0, 2], [10, 14]]
-    assert "18 of the 30 frames" in rb.show(view).html.markup
+    assert "wave" in shown.html.text and "success: False" in shown.html.text
+    assert "6 of the 30 frames" in rb.show(view).html.markup and "relabel, annotate" in view._repr_html_()
+
+
+def test_cuts_after_another_edit_are_played_and_cuts_before_it_are_lines(tmp_path):
+    dataset = rb.open_dataset(numbered_dataset(tmp_path / "in", [30]))
+    view = dataset.drop_frames({0: range(10, 20)}).resample(fps=15, actions="last").drop_frames({0: [0]})
+    shown = rb.show(view[0])
+    pictures, times, clock = played(shown)
+    assert read_numbers(pictures) == [0, 2, 4, 6, 8, 20, 22, 24, 26, 28] and clock["cuts"] == [[0, 1]]
+    assert np.allclose(times, np.arange(10) / 15) and "Red lines" in shown.html.text
+    reds, greens = np.asarray(shown.picture.image, float)[200:].mean(axis=0).T[:2]
+    assert np.argmax(reds - greens) / len(reds) == pytest.approx((player.LEFT + player.RIGHT) / 2, abs=0.005)
+
+
+def inverted(pictures):
+    return 255 - pictures
+
+
+class Inverted(rb.Episode):
+    def camera(self, name):
+        return Transformed(super().camera(name), UserFunction("inverted", inverted))
+
+
+PICTURE_EDITS = {
+    "crop": lambda ds: ds.map_frames(rb.Crop(8, 16, 32, 64))[0],
+    "odd crop": lambda ds: ds.map_frames(rb.Crop(7, 15, 33, 61))[0],
+    "function after a cut": lambda ds: ds.drop_frames({0: [3]}).map_frames(inverted)[0],
+    "turn and resize": lambda ds: ds.map_frames(rb.Rotate(90)).map_frames(rb.Resize(48))[0],
+    "shift and rename": lambda ds: ds.shift("top", 3).rename({"top": "front"})[0],
+    "subclass": lambda ds: Inverted(ds[0].recording, ds.description, ds[0][2:].edit, ds[0]),
+}
+
+
+@pytest.mark.parametrize("edit", PICTURE_EDITS)
+def test_the_player_and_the_overview_show_a_views_own_pictures(tmp_path, edit):
+    episode = PICTURE_EDITS[edit](rb.open_dataset(numbered_dataset(tmp_path / "in", [12])))
+    [camera], [tile] = episode.cameras, preview.make_preview(episode, range(1)).tiles
+    pictures = played(rb.show(episode))[0][:, : tile.size[0], : tile.size[1]]
+    assert np.abs(pictures - episode.frames(camera, size=tile.size).astype(float)).mean(axis=(1, 2, 3)).max() < 8
+    sheet = np.asarray(overview.contact_sheet(rb.concat([episode]), camera.split(".")[-1], []).image, float)
+    full_height, full_width = episode.features[camera]["shape"][:2]
+    height = (len(sheet) - 24) // 3 - 3
+    own = episode.frames(camera, size=(height, round(height * full_width / full_height)))
+    assert np.abs(own - sheet[-height:, : own.shape[2]]).mean(axis=(1, 2, 3)).min() < 5
+
+
+def test_plots_and_ranges_are_of_a_views_own_values(tmp_path):
+    columns = {"action": np.arange(10.0), "next.done": np.arange(10) == 9}
+    dataset = rb.open_dataset(record(tmp_path / "in", [Take("go", columns)], 10))
+    view = dataset.scale("action", 2).rename({"action": "action.arm"}).shift("action.arm", 1)
+    view = view.with_column("action.twice", lambda episode: 2 * episode["action.arm"]).drop_frames({0: [7, 8]})
+    values = player.plotted_values(view[0], ["action.twice", "next.done"], range(9))
+    assert values["action.twice"][:, 0].tolist() == list(range(4, 40, 4))
+    assert values["next.done"][:7, 0].tolist() == view[0]["next.done"].tolist() == [False] * 6 + [True]
+    assert [panel.title for panel in find_panels(view[0])[1]] == ["action.arm", "action.twice"]
+    assert overview.joint_tables(view, [])["action.twice"].values.tolist() == [["[0]", 4, 28, ""]]
+
+
+def test_a_short_video_is_named_and_the_other_camera_plays(tmp_path):
+    root = numbered_dataset(tmp_path / "in", [12], cameras=["good", "bad"])
+    record_video(video_path(root, 0, "bad"), [paint_number(number) for number in range(5)])
+    view = rb.open_dataset(root).map_frames(rb.SwapRedBlue(), "bad")
+    shown = rb.show(view[0])
+    assert read_numbers(played(shown)[0]) == list(range(12)) and "camera bad" in shown.html.text
+    assert "camera bad" in rb.profile(view).loc[0, "damage"] and "camera bad" in rb.show(view).html.text
+
+
+def test_the_profile_is_of_the_view(tmp_path):
+    dataset = rb.open_dataset(numbered_dataset(tmp_path / "in", [12]))
+    view = dataset.map_frames(np.zeros_like).rename({"top": "front"}).annotate({"success": False})
+    [row] = rb.profile(view.with_column("force", lambda episode: np.full(12, np.nan))[0]).itertuples()
+    assert (row.black_cameras, row.nan_columns, row.success) == ("observation.images.front", "force", False)
+
+
+def test_idle_seconds_of_a_computed_action_are_the_same_on_workers(tmp_path):
+    sweep = np.r_[[0] * 21, 1:20, [20] * 11] * 1.0
+    dataset = rb.open_dataset(record(tmp_path / "in", [Take("go", {"arm": sweep / by}) for by in (1, 1, 1000)], 10))
+    view = dataset.with_column("action", lambda episode: episode["arm"])
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        there = rb.profile(view, None, 0.02, 1, pool)
+    assert there["idle_start"].tolist() == [2, 2, 5.1] and there.equals(rb.profile(view))
 
 
 @pytest.mark.parametrize(("frames_to_decode", "step"), [(1000, 3), (100, 20), (8, 40)])
@@ -168,7 +254,10 @@ def test_an_empty_view_and_a_saved_page(tmp_path):
     ("options", "message"),
     [
         ({"signals": "acton"}, "Did you mean 'action'"),
-        ({"frames": range(50, 60)}, "12 stored"),
+        ({"frames": range(50, 60)}, "12 played"),
+        ({"frames": slice(0.5, 2)}, "range"),
+        ({"signals": 3}, "rb.show"),
+        ({"signal": "action"}, "signals"),
         ({"frames": 3}, "range"),
     ],
 )
@@ -232,8 +321,8 @@ def test_explore_from_a_terminal(tmp_path):
     code, shown, outputs = run_job("explore", tmp_path, "-p", "dataset_path", root, "-p", "episode", "2")
     assert code == 0 and "Profiled 3 of 3 episodes: 1 damaged." in shown and contents(root.parent) == before
     markup = "".join(shown_as(outputs, "text/html"))
-    assert "Episode 2 of in" in markup and markup.count("<video") == 2 and "<b onclick" not in markup
-    assert len(shown_as(outputs, "image/jpeg")) == 3
+    assert "Episode 2 of in" in markup and markup.count("<video") == 3 and "<b onclick" not in markup
+    assert len(shown_as(outputs, "image/jpeg")) == 4 and "reviewed: True" in markup
 
 
 def test_a_missing_episode_ends_the_job_in_one_line(tmp_path):

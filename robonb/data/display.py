@@ -5,11 +5,13 @@ __all__ = ['duration', 'camera_summary', 'describe_dataset', 'describe_episode']
 
 # %% ../../nbs/lib/data/display.ipynb #06954bc0
 from collections import Counter
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ..core.errors import counted, some, summarise
+from ..core.errors import DamagedError, counted, one_line, some, summarise
 from ..core.markup import Html, facts
 from .columns import BOOKKEEPING, CAMERA_DTYPES, Feature, Features, picture_shape, short_name
+from .edits.base import Change
 from .lazy import is_lazy
 
 if TYPE_CHECKING:
@@ -54,6 +56,16 @@ def _left_out(dataset: "Dataset", read: bool) -> str:
     return f"leaves out {', and '.join(parts)}" if parts else ""
 
 
+def _edit_names(episodes: "Iterable[Episode]") -> str:
+    names: dict[str, object] = {}
+    for episode in episodes:
+        for edit in episode.edits:
+            names |= edit.call or {}
+            if Change.TASKS in edit.changes:
+                names["relabel"] = None
+    return ", ".join(names)
+
+
 def _extent(frames: int, fps: float | None) -> str:
     return counted(frames, "frame") + (f", {duration(frames / fps)} at {fps:g} fps" if fps else "")
 
@@ -75,11 +87,21 @@ def describe_dataset(dataset: "Dataset", read: bool = False) -> Html:
             "tasks": some([f"“{task}”" for task, _ in tasks.most_common()], 3),
             "discarded": f"{counted(discarded, 'episode')}, marked by the operator" if discarded else "",
             "view": _left_out(dataset, read),
+            "edits": _edit_names(episodes or dataset.members[:1]),
             "notes": some(summarise(dataset.notes), 3),
         },
     )
 
 # %% ../../nbs/lib/data/display.ipynb #e075a7fe
+def _single_facts(episode: "Episode") -> str:
+    try:
+        metadata = episode.metadata
+    except DamagedError as error:
+        return str(error)
+    single = {key: value for key, value in metadata.items() if isinstance(value, str | int | float)}
+    return some([one_line(f"{key}: {value}", 60) for key, value in single.items()], 8)
+
+
 def describe_episode(episode: "Episode", contents: bool = True) -> Html:
     "An episode in a few lines; with `contents`, its cameras and columns too."
     recording, frames = episode.recording, len(episode)
@@ -89,7 +111,9 @@ def describe_episode(episode: "Episode", contents: bool = True) -> Html:
         {
             "task": some(episode.tasks),
             **(_contents(episode.features) if contents else {}),
+            "facts": _single_facts(episode),
             "discarded": "marked by the operator" if episode.discarded else "",
+            "edits": _edit_names([episode]),
             "view": f"leaves out {recording.length - frames:,} of {recording.length:,} frames"
             if frames < recording.length
             else "",

@@ -6,21 +6,18 @@ __all__ = ['profile']
 # %% ../../nbs/lib/stages/profile.ipynb #19d06977
 import hashlib
 from collections.abc import Sequence
-from concurrent.futures import Executor
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..core.context import Context
+from ..core.context import LOCAL, Context, public
 from ..core.errors import DamagedError, ParameterError, located
-from ..core.parallel import map_in_parts
-from ..core.storage import PathLike
 from ..data.actions import find_action_keys
 from ..data.columns import signal_columns, to_numpy
 from ..data.dataset import Dataset
-from ..data.episode import Episode, known_rate
+from ..data.episode import Episode
 from ..data.idle import THRESHOLD, idle_frames
 from ..data.joints import states_and_actions
 from ..data.lazy import prepared
@@ -40,9 +37,14 @@ _TYPES = {
 
 # %% ../../nbs/lib/stages/profile.ipynb #01f3a5b9
 def _idle_seconds(episode: Episode, columns: Sequence[str], threshold: float) -> dict[str, float]:
-    idle = idle_frames(episode, "both", threshold, margin=0, action_keys=columns)
+    if not (columns and episode.fps and len(episode)):
+        return {}
+    try:
+        idle = idle_frames(episode, "both", threshold, margin=0, action_keys=columns)
+    except DamagedError:  # the other facts name it
+        return {}
     head, tail = (np.logical_and.accumulate(side).sum() for side in (idle, idle[::-1]))
-    return {"idle_start": head / known_rate(episode.fps), "idle_end": tail / known_rate(episode.fps)}
+    return {"idle_start": head / episode.fps, "idle_end": tail / episode.fps}
 
 
 def _row_facts(episode: Episode) -> dict[str, Any]:
@@ -64,7 +66,7 @@ def _profile_episode(episode: Episode, idle_columns: Sequence[str], threshold: f
         if not len(episode):
             return found | {"black_cameras": "", "frozen_cameras": "", "damage": "it has no frames"}
         found |= _row_facts(episode)
-        found |= _idle_seconds(episode, idle_columns, threshold) if idle_columns and episode.fps else {}
+        found |= _idle_seconds(episode, idle_columns, threshold)
     except DamagedError as error:
         damage.append(str(error))
     for camera in episode.cameras:
@@ -78,30 +80,43 @@ def _profile_episode(episode: Episode, idle_columns: Sequence[str], threshold: f
     return found | {"damage": "; ".join(damage)}
 
 # %% ../../nbs/lib/stages/profile.ipynb #523be20e
-def profile(
-    dataset: Dataset | PathLike,
-    action_keys: str | Sequence[str] | None = None,
-    idle_threshold: float = THRESHOLD,
-    num_workers: int | None = None,
-    executor: Executor | None = None,
-) -> pd.DataFrame:
-    "`dataset.episodes` with idle seconds, NaNs, black or frozen cameras, duplicates and damage; `ok` sums them up."
-    dataset = as_dataset(dataset)
+def _idle_columns(dataset: Dataset, action_keys: str | Sequence[str] | None) -> list[str]:
     try:
-        idle_columns = find_action_keys(dataset.features, dataset.modality, action_keys)
+        return find_action_keys(dataset.features, dataset.modality, action_keys)
     except ParameterError:
         if action_keys is not None:
             raise
-        states, actions = states_and_actions(dataset.features, dataset.modality)
-        idle_columns = [*states, *actions]
-    look = partial(_profile_episode, idle_columns=idle_columns, threshold=idle_threshold)
-    rows = map_in_parts(
-        look,
-        prepared(dataset, Context(num_workers=num_workers, executor=executor)).members,
-        num_workers,
-        executor,
-        "Profiling",
-    )
+    states, actions = states_and_actions(dataset.features, dataset.modality)
+    return [*states, *actions]
+
+
+def _profile_rows(dataset: Dataset, columns: Sequence[str], threshold: float, context: Context) -> list[dict[str, Any]]:
+    episodes = prepared(dataset, context).members
+    idle_here = context.executor is not None and any(episode.peers.token for episode in episodes)
+    look = partial(_profile_episode, idle_columns=[] if idle_here else columns, threshold=threshold)
+    rows = context.on_workers(look, episodes, "Profiling")
+    if not idle_here:
+        return rows
+    idle = context.in_threads(lambda episode: _idle_seconds(episode, columns, threshold), episodes, "Timing waits")
+    return [row | seconds for row, seconds in zip(rows, idle, strict=True)]
+
+# %% ../../nbs/lib/stages/profile.ipynb #f658bdb3
+@public
+def profile(
+    dataset: Any,
+    action_keys: str | list[str] | None = None,
+    idle_threshold: float = THRESHOLD,
+    context: Context = LOCAL,
+) -> pd.DataFrame:
+    """`dataset.episodes` with idle seconds, NaNs, black or frozen cameras, duplicates and damage; `ok` sums them up.
+
+    `action_keys` names the action columns, if the dataset does not. `idle_threshold` is the share of its range that
+    a joint may cover while it waits.
+
+    >>> ds.select(rb.profile(ds).query("ok and idle_start < 2"))
+    """
+    view = as_dataset(dataset, context)
+    rows = _profile_rows(view, _idle_columns(view, action_keys), idle_threshold, context)
     first_with: dict[bytes, int] = {}
     for position, row in enumerate(rows):
         if row["digest"] and (first := first_with.setdefault(row["digest"], position)) != position:
@@ -109,4 +124,4 @@ def profile(
     table = pd.DataFrame(rows, columns=list(_TYPES)).astype(_TYPES)
     quiet = (table[["nan_columns", "black_cameras", "frozen_cameras", "damage"]] == "").all(axis=1)
     table["ok"] = quiet & table["duplicate_of"].isna()
-    return dataset.episodes.rename(columns={name: f"{name}_stored" for name in table}).join(table)
+    return view.episodes.rename(columns={name: f"{name}_stored" for name in table}).join(table)

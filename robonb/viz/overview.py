@@ -19,7 +19,7 @@ from ..core.parallel import parallel_map
 from ..data.columns import BOOKKEEPING, is_map, picture_shape, signal_columns, to_numpy
 from ..data.dataset import Dataset
 from ..data.display import camera_summary, describe_dataset
-from ..data.episode import Episode
+from ..data.episode import Episode, camera_named
 from ..data.joints import joint_groups, states_and_actions
 from ..data.lazy import first_look, is_lazy
 from ..media.cameras import Size
@@ -132,9 +132,9 @@ def _glimpse(episode: Episode, camera: str, size: Size, problems: list[str]) -> 
 def contact_sheet(dataset: Dataset, camera: str, problems: list[str]) -> Picture:
     "A column for each of some episodes, with a frame from near its start, its middle and its end."
     positions = spread(len(dataset), MOST_PICTURED).tolist()
-    stored_height, stored_width = picture_shape(dataset.features[camera])[:2]
-    scale = min(176 / stored_width, 140 / stored_height)
-    height, width = max(1, round(stored_height * scale)), max(1, round(stored_width * scale))
+    full_height, full_width = picture_shape(dataset.features[camera_named(dataset.features, camera)])[:2]
+    scale = min(176 / full_width, 140 / full_height)
+    height, width = max(1, round(full_height * scale)), max(1, round(full_width * scale))
     columns = parallel_map(lambda at: _glimpse(dataset[at], camera, (height, width), problems), positions)
     top, step = 3 * (height + 3), max(width + 4, 110)
     figure = Figure(figsize=(len(positions) * step / 100, (top + 24) / 100), dpi=100)

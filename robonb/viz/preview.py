@@ -19,7 +19,7 @@ from av.video.stream import VideoStream
 from ..core.errors import DamagedError, located
 from ..data.columns import picture_shape
 from ..data.episode import Episode
-from ..media.cameras import FrameSource, Size
+from ..media.cameras import FrameSource, Size, VideoClip
 from ..media.decode import packets_needed
 from ..media.encode import converted, frame_rate, open_mp4, planes_of
 from ..media.index import VideoFormat
@@ -42,7 +42,8 @@ class Tile:
 
     camera: str
     source: FrameSource
-    stored_size: Size
+    video: VideoClip | None  # that it is decoded from
+    full_size: Size
     size: Size
     left: int
     top: int
@@ -61,10 +62,12 @@ class Preview:
 
 # %% ../../nbs/lib/viz/preview.ipynb #ce069199
 def _lay_out(episode: Episode) -> Preview:
-    sources, problems = {}, []
+    sources, videos, problems = {}, {}, []
     for camera in episode.cameras:
         try:
-            sources[camera] = episode.camera(camera)
+            with located(episode.episode_index, camera):
+                source = episode.camera(camera)
+                videos[camera], sources[camera] = source.video, source
         except DamagedError as error:
             problems.append(str(error))
     sizes = [cast(Size, picture_shape(episode.features[camera])[:2]) for camera in sources]
@@ -76,18 +79,20 @@ def _lay_out(episode: Episode) -> Preview:
     for at, ((camera, source), (high, wide)) in enumerate(zip(sources.items(), sizes, strict=True)):
         scale = min(height / high, width / wide)
         size = 2 * max(1, round(high * scale / 2)), 2 * max(1, round(wide * scale / 2))
-        tiles.append(Tile(camera, source, (high, wide), size, at % columns * width, at // columns * height))
+        left, top = at % columns * width, at // columns * height
+        tiles.append(Tile(camera, source, videos[camera], (high, wide), size, left, top))
     return Preview(tiles, (math.ceil(len(tiles) / columns) * height, columns * width), np.arange(0), problems)
 
 # %% ../../nbs/lib/viz/preview.ipynb #f9e91e90
 def _pixels_to_decode(tile: Tile, frames: Array) -> int:
-    if (clip := tile.source.as_packets()) is None:
-        return 4 * len(frames) * math.prod(tile.stored_size)  # a PNG takes several times as long as a video frame
-    index, numbers = clip.index, expand(clip.frames)[frames]
-    return (len(packets_needed(index, numbers)) - len(packets_needed(index, numbers[:1]))) * math.prod(tile.stored_size)
+    if tile.video is None:
+        return 4 * len(frames) * math.prod(tile.full_size)  # a PNG takes several times as long as a video frame
+    index, numbers = tile.video.index, expand(tile.video.frames)[frames]
+    packets = len(packets_needed(index, numbers)) - len(packets_needed(index, numbers[:1]))
+    return packets * index.format.height * index.format.width
 
 
-def _affordable_frames(tiles: Sequence[Tile], window: range, length: int) -> Array:
+def _affordable_frames(tiles: Sequence[Tile], window: range) -> Array:
     def too_costly(frames: Array) -> bool:
         return sum(_pixels_to_decode(tile, frames) for tile in tiles) > MOST_PIXELS
 
@@ -157,7 +162,7 @@ def make_preview(episode: Episode, window: range, stills: int = 6) -> Preview:
     preview = _lay_out(episode)
     if not preview.tiles:
         return preview
-    preview.frames = _affordable_frames(preview.tiles, window, len(episode))
+    preview.frames = _affordable_frames(preview.tiles, window)
     cameras = [_scaled(tile, preview, episode, stills) for tile in preview.tiles]
     starts = np.append(preview.frames, window.stop) - window.start
     with tempfile.TemporaryDirectory() as folder:

@@ -6,13 +6,13 @@ __all__ = ['Shown', 'show']
 # %% ../../nbs/lib/viz/show.ipynb #8b58d142
 import os
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import ParameterError
 from ..core.markup import Html
+from ..core.parameters import checked
 from ..core.storage import PathLike
 from ..data.dataset import Dataset
 from ..data.episode import Episode
@@ -51,15 +51,13 @@ class Shown:
         display({"text/html": self.html._repr_html_(), "text/plain": self.html.text, **image}, raw=True)
 
 # %% ../../nbs/lib/viz/show.ipynb #90a60eb1
-def show(
-    item: Dataset | Episode | PathLike,
-    *,
-    signals: str | Sequence[str] | None = None,
-    frames: range | slice | None = None,
-) -> Shown:
-    """Display the overview of a dataset, or an episode's cameras beside its signals.
+@checked
+def show(item: Any, *, signals: str | list[str] | None = None, frames: Any = None) -> Shown:
+    """Display the overview of a dataset, a view or a path, or an episode's cameras beside its signals.
 
-    For an episode, `signals` names the columns or modality.json groups to plot, and `frames` a range of stored frames.
+    For an episode, `signals` names the columns or modality.json groups to plot, and `frames` a range of frames to play.
+
+    >>> rb.show(ds[3], signals=["action"], frames=range(100, 200))
     """
     if isinstance(item, Episode):
         shown = Shown(*episode_player(item, [signals] if isinstance(signals, str) else signals, frames))

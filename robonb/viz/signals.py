@@ -142,8 +142,9 @@ def plot_episode(
     window: range,
     cuts: Ranges,
     rate: float | None,
+    gaps: Sequence[int] = (),
 ) -> Picture:
-    "The frames of `window` as strips and plots, with `cuts` shaded. `values` holds the window's rows."
+    "A window as strips and plots, with `cuts` shaded and a line at `gaps`. `values` holds the window's rows."
     fps, unit = (rate, "seconds") if rate else (1, "frames")
     strips = {tile.camera: _strip(tile, round((RIGHT - LEFT) * _WIDTH * _DPI)) for tile in tiles if tile.stills}
     long_legends = any(len(panel.group.joints) > 4 and max(map(len, panel.group.labels)) > 10 for panel in panels)
@@ -163,6 +164,8 @@ def plot_episode(
             axes.text(0.01, 1.02, panels[at].title, transform=axes.transAxes, size=7, weight="bold", va="bottom")
         bars = [(cut.start / fps, len(cut) / fps) for cut in cuts]
         axes.broken_barh(bars, (0, 1), transform=axes.get_xaxis_transform(), color=CUT_COLOUR, alpha=0.2, lw=0.5)
+        if gaps:
+            axes.vlines(np.divide(gaps, fps), 0, 1, transform=axes.get_xaxis_transform(), color=CUT_COLOUR, lw=0.8)
         axes.set_xlim(window.start / fps, window.stop / fps)
         axes.locator_params(axis="y", nbins=3)
         axes.ticklabel_format(axis="y", style="plain", useOffset=False)
@@ -170,5 +173,5 @@ def plot_episode(
         axes.spines[["top", "right"]].set_visible(False)
         axes.xaxis.set_visible(at >= len(panels) - 1)
         axes.yaxis.set_visible(bool(panels))
-    axes.set_xlabel(unit + " (red: left out by this view)" * bool(cuts), size=7, labelpad=2)
+    axes.set_xlabel(unit + " (red: left out by this view)" * bool(cuts or gaps), size=7, labelpad=2)
     return render(figure, photographic=True)
