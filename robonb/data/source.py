@@ -66,6 +66,7 @@ class Origin:
     recordings: Sequence["Recording"]
 
     is_lazy = False  # whether an episode's length and tasks are known only once its file has been read
+    is_temporary = False  # whether `root` is robonb's own folder, which goes with the dataset
     modality: Mapping[str, Any] | None = None
     labels: Mapping[str, Mapping[int, str]] = {}  # tables of texts by number, for "task" and perhaps "subtask"
     label_extras: Mapping[str, Mapping[int, dict[str, Any]]] = {}  # what else is stored beside those texts

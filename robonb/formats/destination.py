@@ -119,6 +119,8 @@ class Destination:
 # %% ../../nbs/lib/formats/destination.ipynb #f7af8558
 def beside(origin: Origin, suffix: str, version: str) -> Path:
     "The default output for a dataset: its own folder's name with a suffix. That of a URL is in the working directory."
+    if origin.is_temporary:
+        raise ParameterError(f"A dataset made by {origin.name} has no folder of its own. Give an output_path.")
     home = origin.root if origin.root.name == origin.name else origin.root.parent  # RLDS lies in a version folder
     return Path(f"{home.name if is_mirrored(home) else home}_{suffix}", written_format(version).subfolder)
 
