@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from .cameras import SAMPLED_FRAMES, FrameSource, VideoClip
+from .cameras import SAMPLED_FRAMES, FrameSource
 from .ranges import Array, spread
 
 _SMALL = 48, 64

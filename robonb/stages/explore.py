@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from ..core.errors import counted
+from ..core.errors import ParameterError, PositionError, counted
 from ..core.parameters import Count, Names, PathParameter, checked
 from ..data.dataset import Dataset
 from ..data.display import describe_dataset
@@ -39,12 +39,11 @@ def start_tour(
 ) -> Tour:
     "Open the dataset, and check that it has the episode."
     dataset = open_dataset(dataset_path, split, fps=fps, force_download=force_download)
-    return Tour(
-        dataset,
-        int(positions_in(len(dataset), episode, "episode")[0]),
-        signals,
-        first_look(dataset[:most_profiled], []),
-    )
+    try:
+        [position] = positions_in(len(dataset), episode, "episode").tolist()
+    except PositionError as error:  # a job's last line names the kind of error
+        raise ParameterError(str(error)) from None
+    return Tour(dataset, position, signals, first_look(dataset[:most_profiled], []))
 
 # %% ../../nbs/lib/stages/explore.ipynb #d7a757c9
 def tour_summary(dataset: Dataset, profile: pd.DataFrame) -> str:
