@@ -332,4 +332,7 @@ def test_real_episodes_raise_no_false_alarm(name):
         assert not rb.compare(dataset[at - 1], dataset[at])["blocks_merge"].any()
     in_degrees = dataset.scale([STATE, "action"], "radians_to_degrees")
     error = refusal(dataset[: len(dataset) // 2], in_degrees[len(dataset) // 2 :])
-    assert error.table.query("blocks_merge")["what"].sort_values().tolist() == ["the unit of action", f"the unit of {STATE}"]
+    assert error.table.query("blocks_merge")["what"].sort_values().tolist() == [
+        "the unit of action",
+        f"the unit of {STATE}",
+    ]
