@@ -131,7 +131,7 @@ def _nodes(
 
 # %% ../../../nbs/lib/stages/samples/evaluate.ipynb #cd481ac5
 def _root_of(dataset: Dataset | PathLike, rooting: Rooting, kwargs: Node) -> str:
-    "The root that labels the samples. A view is read as it is, so nothing can stand in for its root."
+    "Where a dataset is stored. A view is read as it is, so nothing can stand in for its root."
     if not isinstance(dataset, Dataset):
         return os.fspath(dataset)
     if rooting.override or rooting.path_map or "root" in kwargs:
@@ -192,9 +192,10 @@ def eval_samples(
         else:
             choice = Choice("", {"_target_": "robonb.ActionWindows", "root": _root_of(dataset_path, rooting, kwargs)})
             trained_on, is_from_val = [], False
+        label = sample_name or dataset.rpartition("/")[2] or choice.name or choice.key
         if isinstance(dataset_path, Dataset):
             kwargs["root"] = dataset_path
-        label = sample_name or dataset.rpartition("/")[2] or choice.name or choice.key
+            label = label or dataset_path.origins[0].name
         if dataset_name_override:
             _rename(choice.inner, dataset_name_override)
         if not remove_discarded:
