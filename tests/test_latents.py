@@ -317,9 +317,8 @@ def test_the_job_from_a_terminal(tmp_path, model):
     assert (
         code == 0 and "random weights" in shown and "action_per_frame = 20" in shown and shown_as(outputs, "image/jpeg")
     )
-    assert (
-        len(as_the_trainer_reads(next(tmp_path.glob("robonb-demo-*/output")), ["observation.images.ego_view"], 20)) == 6
-    )
+    samples = as_the_trainer_reads(next(tmp_path.glob("robonb-demo-*/output")), ["observation.images.ego_view"], 20)
+    assert [episode for episode, _, _ in samples] == [0, 1, 3, 4, 5]  # the demo's operator discarded one
     numbered_dataset(tmp_path / "in")
     code, shown, _ = run_job("latents", tmp_path, "-p", "dataset_path", "in", "-p", "model", "./nowhere")
     assert code == 1 and "no model folder" in last_line(shown)

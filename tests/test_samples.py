@@ -436,7 +436,7 @@ def test_scores_leave_out_what_was_given_and_name_what_is_missing(tmp_path):
 def test_the_job_from_a_terminal(tmp_path):
     code, shown, outputs = run_job("samples", tmp_path)
     assert (
-        code == 0 and "generated demo" in shown and "6 training episodes" in shown and shown_as(outputs, "image/jpeg")
+        code == 0 and "generated demo" in shown and "5 training episodes" in shown and shown_as(outputs, "image/jpeg")
     )
     output = next(tmp_path.glob("robonb-demo-*/output"))
     shutil.copy(output / "teleop/policy/0/video.mp4", output / "teleop/policy/0/mine.mp4")
