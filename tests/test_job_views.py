@@ -11,6 +11,7 @@ from rlds_data import numbered_droid
 from tiny_models import tiny_sentence_model
 
 import robonb as rb
+from robonb.core.staging import UNFINISHED
 from robonb.core.stopping import Stopped, StopSignal
 from robonb.demo.numbered import CAMERA, numbered_dataset, read_numbers
 from robonb.demo.wan import tiny_wan
@@ -150,6 +151,7 @@ def test_segments_and_latents_show_a_view(root, tmp_path, wan, monkeypatch):
     assert seen == [shown(0)[:13], shown(2)[:13]] and (stored["text"], stored["ori_fps"]) == ("fold", 20)
     assert [row[0] for row in stored_rows(result.path)["action"].to_pylist()] == actions(0) + actions(1) + actions(2)
     assert result.files[0].camera == FRONT and read_lines(result.path / "meta/episodes.jsonl")[2]["success"] is False
+    (result.path / UNFINISHED).write_text("")  # as a run leaves it that is killed just after writing the copy
     assert encode(with_every_edit(root)).written == 0
     with pytest.raises(rb.OutputError, match="overwrite"):
         encode(with_every_edit(root, "vertical"))

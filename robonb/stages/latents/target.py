@@ -15,7 +15,7 @@ from ...core.collection import LOCK, SetAside
 from ...core.context import Context
 from ...core.errors import ParameterError
 from ...core.manifest import read_manifest, unchanged_files, write_manifest
-from ...core.staging import finish_interrupted_swap, staging
+from ...core.staging import finish_interrupted_swap, interrupted_job, staging
 from ...core.storage import PathLike, is_mirrored, local_path, read_json, read_jsonl, walk_files, write_jsonl
 from ...data.actions import find_action_keys
 from ...data.columns import camera_names
@@ -128,6 +128,9 @@ def trainable_copy(
         checked_destination([origin.root for origin in dataset.origins], Destination(root, overwrite=overwrite))
         root, outdated = root.with_name(f".{root.name}.next"), root
     if _is_copy_of(dataset, root, recipe):
+        if interrupted_job(root) is not None:  # while it is so marked, it could be replaced without overwrite
+            with staging(root):
+                pass
         return TrainableCopy(open_dataset(root), replaces=outdated)
     writer = writer_for(dataset.origins, root, "v2.1", Writing(overwrite=overwrite), context)
     result = writer.write({"": dataset.with_info(robonb_recipe=recipe)}, (None, action_keys))[""]
