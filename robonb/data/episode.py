@@ -5,6 +5,7 @@ __all__ = ['MAX_EDITS', 'positions_in', 'known_rate', 'feature_named', 'camera_n
 
 # %% ../../nbs/lib/data/episode.ipynb #a39d6bf2
 import functools
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -105,11 +106,13 @@ class EditChain:
         "The episode without any edit."
         return self._before if self.earlier is None else self.earlier.stored
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         "The same in every run, for as long as the stored metadata and the edits are."
+        if type(self) is not Episode:  # nobody can tell whether a subclass still does what it did
+            return uuid.uuid4().hex
         before = (self.recording.origin.key, self.recording.position) if self.earlier is None else self.earlier.key
-        return digest(type(self).__qualname__, before, self.edit.key)
+        return digest(before, self.edit.key)
 
     def edited(self, edit: Edit, description: Description | None = None) -> "Episode":
         "The episode with one more edit. Episodes that take the same edit can share the `description` after it."
@@ -119,18 +122,27 @@ class EditChain:
             )
         return Episode(self.recording, description or edit.describe(self.description), edit, cast("Episode", self))
 
+    @property
+    def _overridden(self) -> Change:
+        "What a subclass of `Episode` may change, here or earlier in the chain."
+        changes = Change.NOTHING if self.earlier is None else self.earlier._overridden
+        for method, change in (("camera", Change.PIXELS), ("table", Change.COLUMNS)):
+            if getattr(type(self), method) is not getattr(Episode, method):
+                changes |= change
+        return changes
+
     def changed(self, name: str | None = None) -> Change:
         "What the edits change; with a name, only what they change about the values of that camera or column."
-        changes = Change.NOTHING
+        changes = self._overridden
         for edit in self.edits:
             changes |= edit.changes
         if name is None:
             return changes
-        if self.stored_name(name) is not None:
-            return changes & Change.ROWS
-        return changes & Change.ROWS | (
-            Change.PIXELS if name in camera_names(self.description.features) else Change.COLUMNS
-        )
+        name = feature_named(self.description.features, name)
+        values = Change.PIXELS if name in camera_names(self.description.features) else Change.COLUMNS
+        if self.stored_name(name) is None or values in self._overridden:
+            return changes & Change.ROWS | values
+        return changes & Change.ROWS
 
     def stored_name(self, name: str) -> str | None:
         "What a camera or column is called in the recording; None if an edit made or changed its values."
@@ -181,6 +193,10 @@ class EditChain:
 class Episode(EditChain):
     "One episode, stored or edited: a table with a row per frame, and a picture per frame for each camera."
 
+    def __init_subclass__(cls) -> None:
+        for name in vars(cls).keys() & {"frames", "to_pandas", "__getitem__"}:
+            raise ParameterError(f"Writers do not call {name}. Override camera or table, which everything reads.")
+
     def __len__(self) -> int:
         return self._length
 
@@ -200,7 +216,7 @@ class Episode(EditChain):
         return describe_episode(self)._repr_html_()
 
     def __contains__(self, column: object) -> bool:
-        return column in self.columns
+        return isinstance(column, str) and column in self.columns
 
     @overload
     def __getitem__(self, chosen: str) -> Array: ...
@@ -275,12 +291,16 @@ class Episode(EditChain):
 
     def table(self, columns: Sequence[str] | None = None) -> pa.Table:
         "The rows in Arrow; by default every column but the cameras."
-        names = _column_names(self.features, columns) if columns else self.columns
+        names = _column_names(self.features, columns) or self.columns
         with located(self.episode_index):
             return self.edit.table(self._before, names)
 
+    @checked
     def to_pandas(self) -> "pd.DataFrame":
-        "The rows, with an array in each cell of a vector column."
+        """The rows, with an array in each cell of a vector column.
+
+        >>> ep.to_pandas()[["timestamp", "action"]]
+        """
         import pandas as pd
 
         table = self.table()
@@ -310,18 +330,24 @@ def _with_only(episode: Episode, chosen: Any) -> Episode:
         raise ParameterError(f"For a value use ep['action'][{chosen}], and for a part of the episode ep[{chosen}:].")
     if isinstance(chosen, slice) and chosen.step not in (None, 1):
         raise ParameterError("A slice of an episode takes no step. Use ds.resample(2, actions='last').")
+    if isinstance(chosen, list | tuple) and any(isinstance(item, str) for item in chosen):
+        raise ParameterError(f"For several columns use ep.table({list(chosen)!r:.80}), or ep.to_pandas().")
     positions = positions_in(len(episode.rows), chosen, "frame")
     if (np.diff(positions) <= 0).any():
         raise ParameterError("An episode's frames stay in order, each once, as in ep[45:] or ep[[0, 1, 5]].")
     return episode if len(positions) == len(episode) else episode.edited(Keep(compress(positions)))
 
 
-def _column_names(features: Features, columns: Sequence[str]) -> list[str]:
-    names = [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
+def _column_names(features: Features, columns: Any) -> list[str]:
+    if columns is None:
+        return []
+    names = list(columns) if np.iterable(columns) and not isinstance(columns, str) else [columns]
     for name in names:
+        if not isinstance(name, str):
+            raise ParameterError(f"Give the names of columns, as in ep.table(['action']), not {columns!r:.60}.")
         if features[name if name in features else feature_named(features, name)]["dtype"] in CAMERA_DTYPES:
             raise ParameterError(f"{name} is a camera: use episode.frames({name!r}).")
-    return names
+    return list(dict.fromkeys(names))
 
 
 def stored_episodes(origin: Origin, description: Description) -> Sequence[Episode]:

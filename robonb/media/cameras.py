@@ -24,11 +24,11 @@ Size = tuple[int, int]  # height, width
 SAMPLED_FRAMES = 8
 
 # %% ../../nbs/lib/media/cameras.ipynb #cac84ea4
-def resized(picture: Array, size: Size | None) -> Array:
+def resized(picture: Array, size: Size | None, blend: bool = True) -> Array:
     "A picture `[H, W, C]` at another size."
     if size is None or tuple(size) == picture.shape[:2]:
         return picture
-    if picture.shape[2] == 3 and picture.dtype == np.uint8:
+    if blend and picture.shape[2] == 3 and picture.dtype == np.uint8:
         return np.asarray(Image.fromarray(picture).resize(size[::-1], Image.Resampling.BILINEAR))
     rows, columns = (np.arange(new) * old // new for new, old in zip(size, picture.shape, strict=False))
     return np.asarray(picture[np.ix_(rows, columns)])
@@ -65,6 +65,11 @@ class FrameSource(ABC):
     def encoding(self) -> str | None:
         "The kind of image file that the pictures are decoded from, such as `jpeg`."
         return None
+
+    @property
+    def blends(self) -> bool:
+        "Whether resizing may blend neighbouring pixels. Depth does not."
+        return True
 
     @property
     def available(self) -> int:
@@ -154,8 +159,12 @@ class VideoClip(FrameSource):
 
     @property
     def holds_codes(self) -> bool:
-        "Whether the pixels are depth codes. Depth that was recorded as a colour picture is treated as one."
+        "Whether the pixels are depth codes. Depth that was recorded as a colour picture is read as one."
         return bool(self.depth) and self.index.format.pix_fmt.startswith("gray")
+
+    @property
+    def blends(self) -> bool:
+        return self.depth is None
 
     @property
     def packets(self) -> Array:
@@ -170,6 +179,8 @@ class VideoClip(FrameSource):
         return replace(self, frames=pick(self.frames, positions))
 
     def read(self, size: Size | None = None, threads: int = 1) -> Array:
+        if self.depth and size and len(self) and not self.holds_codes:
+            return np.stack([resized(picture, size, blend=False) for picture in self.read(None, threads)])
         pictures = read_frames(self.index, expand(self.frames), size, self.holds_codes, threads)
         return self.depth.distances(pictures) if self.depth and self.holds_codes else pictures
 
@@ -177,6 +188,8 @@ class VideoClip(FrameSource):
         return replace(self, held=self.index)
 
     def pictures(self, size: Size | None = None) -> Iterator[Array]:
+        if self.depth and size and not self.holds_codes:
+            return (resized(picture, size, blend=False) for picture in self.pictures())
         pictures = rgb_frames(self.index, expand(self.frames), size, self.holds_codes)
         return map(self.depth.distances, pictures) if self.depth and self.holds_codes else pictures
 

@@ -68,6 +68,10 @@ class ImageList(FrameSource):
     def encoding(self) -> str:
         return encoding_of(next(self.as_files()))
 
+    @property
+    def blends(self) -> bool:
+        return not self.is_depth
+
     def ready(self, cache: Path) -> Self:
         "Parquet gives an episode's images only all at once, so they are copied to the cache and mapped from there."
         folder = cache / "images" / digest(self.load)
@@ -82,7 +86,7 @@ class ImageList(FrameSource):
                 is_deep = image.mode.startswith(("I", "F"))  # more than 8 bits would be clipped in RGB
                 if not (self.is_depth or is_deep or image.mode == "RGB"):
                     image = image.convert("RGB")
-                yield resized(np.atleast_3d(np.asarray(image)), size)
+                yield resized(np.atleast_3d(np.asarray(image)), size, self.blends)
 
     def read(self, size: Size | None = None, threads: int = 1) -> Array:
         with reading(self.path):  # images of several sizes cannot be stacked

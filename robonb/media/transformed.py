@@ -59,6 +59,10 @@ class Transformed(FrameSource):
         return self.source.encoding
 
     @property
+    def blends(self) -> bool:
+        return self.source.blends
+
+    @property
     def available(self) -> int:
         return self.source.available
 
@@ -73,7 +77,9 @@ class Transformed(FrameSource):
         return replace(self, source=self.source.ready(cache))
 
     def _changed(self, pictures: Array, size: Size | None) -> Iterator[Array]:
-        return (np.ascontiguousarray(resized(picture, size)) for picture in self.transform(pictures))
+        for first in range(0, len(pictures), _BATCH):
+            for picture in self.transform(pictures[first : first + _BATCH]):
+                yield np.ascontiguousarray(resized(picture, size, self.blends))
 
     def pictures(self, size: Size | None = None) -> Iterator[Array]:
         pictures = self.source.pictures()
@@ -104,16 +110,21 @@ class Resized(Transformed):
     size: Size
 
     def pictures(self, size: Size | None = None) -> Iterator[Array]:
-        return (resized(picture, size) for picture in self.source.pictures(self.size))
+        return (resized(picture, size, self.blends) for picture in self.source.pictures(self.size))
 
     def read(self, size: Size | None = None, threads: int = 1) -> Array:
         pictures = self.source.read(self.size, threads)
-        return Resize(*size)(pictures) if size and len(pictures) else pictures
+        if size and len(pictures):
+            return np.stack([resized(picture, size, self.blends) for picture in pictures])
+        return pictures
 
     def native(self, threads: int = 1) -> Iterator[av.VideoFrame]:
+        if not (self.blends or (self.video and self.video.holds_codes)):
+            yield from FrameSource.native(self)
+            return
         converter = VideoReformatter()
         for frame in self.source.native(threads):
-            depth = _on_planes(Resize(*self.size), frame) if frame.format.name.startswith("gray") else None
+            depth = None if self.blends else _on_planes(Resize(*self.size), frame)
             yield depth or converter.reformat(frame, self.size[1], self.size[0], threads=1)
 
 

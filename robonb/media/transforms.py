@@ -6,7 +6,7 @@ __all__ = ['Transform', 'Crop', 'Resize', 'Rotate', 'Flip', 'SwapRedBlue', 'User
 # %% ../../nbs/lib/media/transforms.ipynb #9ab24056
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from numbers import Integral
+from numbers import Integral, Real
 from typing import ClassVar
 
 import numpy as np
@@ -100,7 +100,7 @@ class Rotate(Transform):
     degrees: int
 
     def __post_init__(self) -> None:
-        if self.degrees not in (-270, -180, -90, 90, 180, 270):
+        if not isinstance(self.degrees, Real) or self.degrees not in (-270, -180, -90, 90, 180, 270):
             raise ParameterError(f"Rotate turns by 90, 180 or 270 degrees, or their negatives, not {self.degrees!r}.")
 
     def __call__(self, pictures: Array) -> Array:
@@ -117,7 +117,7 @@ class Flip(Transform):
     axis: str | int = "horizontal"
 
     def __post_init__(self) -> None:
-        if self.axis not in ("horizontal", "vertical", 0, 1):
+        if not isinstance(self.axis, str | Integral) or self.axis not in ("horizontal", "vertical", 0, 1):
             raise ParameterError(f"Flip takes 'horizontal' or 'vertical', not {self.axis!r}.")
 
     def __call__(self, pictures: Array) -> Array:
@@ -144,7 +144,11 @@ class UserFunction(Transform):
     fits_depth = False
 
     def __call__(self, pictures: Array) -> Array:
-        made = np.asarray(self.function(pictures.copy()))
+        given = self.function(pictures.copy())
+        try:
+            made = np.asarray(given)
+        except ValueError:
+            raise ParameterError("A function for map_frames must give pictures that all have one size.") from None
         wanted = (len(pictures), *(self.result or made.shape[1:3]), 3)
         if made.dtype != np.uint8 or made.shape != wanted or not made.size:
             raise ParameterError(

@@ -39,7 +39,11 @@ def frame_offsets(delta_timestamps: Mapping[str, Sequence[float]], fps: float | 
     "Seconds as frames."
     offsets = {}
     for key, seconds in delta_timestamps.items():
-        frames = np.asarray(seconds, np.float64) * (rate := known_rate(fps))
+        rate = known_rate(fps)
+        try:
+            frames = np.asarray(seconds, np.float64) * rate
+        except (TypeError, ValueError):
+            frames = np.empty(0)
         if frames.ndim != 1 or not len(frames) or not (np.abs(frames - frames.round()) <= 1e-4 * rate).all():
             raise ParameterError(
                 f"delta_timestamps of {key} must be a list of multiples of 1/{rate:g} s, not {seconds}."

@@ -137,7 +137,7 @@ class SelectJoints(ColumnEdit):
         return {**before[self.name], "shape": [len(self.joints)], "names": kept}
 
     def values(self, before: "Episode") -> Array:
-        return before[self.name].reshape(len(before), -1).take(self.joints, axis=1)
+        return before[self.name].reshape(len(before), *before.features[self.name]["shape"]).take(self.joints, axis=1)
 
     def modality(self, before: Description) -> Modality:
         width = math.prod(before.features[self.name]["shape"])

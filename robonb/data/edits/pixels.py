@@ -53,8 +53,12 @@ def _tried(function: Callable[[Array], Array], episodes: Sequence[Episode], came
     if first is None:
         raise ParameterError("There is no frame to try the function on.")
     untried = UserFunction(uuid.uuid4().hex, function)
-    height, width = np.shape(untried(first.frames(camera, [0])))[1:3]
-    return replace(untried, result=(height, width))
+    picture = first.frames(camera, [0])[0]
+    pair = np.stack([picture, picture // 2 + 77])
+    made = untried(pair)
+    if any(np.array_equal(made, turned[::-1]) for turned in (pair, pair[:, ::-1])):
+        raise ParameterError("The function gets [n, H, W, 3], and reversed n. To mirror, use rb.Flip('vertical').")
+    return replace(untried, result=(made.shape[1], made.shape[2]))
 
 
 def frame_mappings(

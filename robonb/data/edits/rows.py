@@ -117,7 +117,9 @@ class Resample(RowEdit):
     def positions(self, before: "Episode") -> Array:
         kept = []
         for stretch in before.stretches:
-            nearest = np.floor(np.arange(len(stretch) // self.step + 1) * float(self.step) + 0.5).astype(np.int64)
+            step = min(self.step, Fraction(len(stretch) + 1))
+            ticks = np.arange(len(stretch) // step + 1)
+            nearest = (2 * ticks * step.numerator // step.denominator + 1) // 2  # in whole numbers, a tie is exact
             kept.append(stretch.start + nearest[nearest < len(stretch)])
         return np.concatenate(kept)
 

@@ -14,11 +14,12 @@ import numpy as np
 import pyarrow as pa
 
 from ...core.errors import DamagedError, ParameterError, refuse_unknown
-from ..columns import Features, is_text, with_columns
+from ..columns import Features, is_text, to_numpy, with_columns
 from ..description import read_only
 from .base import Change, Edit
 from ..episode import Episode, positions_in
-from ..spans import with_tasks
+from ..spans import read_spans, with_tasks
+from ...media.ranges import Array
 
 _INSTRUCTION = re.compile(r"(.*[._])?(instruction_?\d?|prompt)|task")
 _MADE_FROM_INSTRUCTION = re.compile(
@@ -46,12 +47,14 @@ class Relabel(Edit):
         return with_tasks(before.metadata, self.texts)
 
     def table(self, before: Episode, columns: Sequence[str]) -> pa.Table:
-        table = before.table(columns)
-        names = [name for name in columns if is_text(before.features[name]) and table[name].type == pa.string()]
+        names = [name for name in columns if is_text(before.features[name])]
         if not names:
-            return table
-        tasks = row_tasks(before)
-        return with_columns(table, {name: self._texts(name, table[name].to_pylist(), tasks) for name in names})
+            return before.table(columns)
+        table = before.table([*columns, "task_index"])  # in one read, however many relabellings came before
+        tasks = _texts_of(before, to_numpy(table["task_index"]))
+        names = [name for name in names if table[name].type in (pa.string(), pa.large_string())]
+        texts = {name: self._texts(name, table[name].to_pylist(), tasks) for name in names}
+        return with_columns(table.select(list(columns)), texts)
 
     def _texts(self, column: str, cells: Sequence[str | None], tasks: Sequence[str]) -> pa.Array:
         is_instruction = bool(_INSTRUCTION.fullmatch(column))
@@ -64,11 +67,14 @@ class Relabel(Edit):
         return pa.array(texts, pa.string())
 
 
+def _texts_of(episode: Episode, numbers: Array) -> list[str]:
+    texts = {number: episode.label("task", number) for number in np.unique(numbers).tolist()}
+    return [texts[number] for number in numbers.tolist()]
+
+
 def row_tasks(episode: Episode) -> list[str]:
     "The task of each row."
-    numbers = episode["task_index"].tolist()
-    texts = {number: episode.label("task", number) for number in set(numbers)}
-    return [texts[number] for number in numbers]
+    return _texts_of(episode, episode["task_index"])
 
 # %% ../../../nbs/lib/data/edits/tasks.ipynb #0c416144
 def made_from_instruction(features: Features) -> tuple[str, ...]:
@@ -91,7 +97,7 @@ def _asked(function: Callable[[Episode], str], episode: Episode) -> dict[str, st
 
 def _relabelling(texts: Mapping[str, str]) -> Relabel | None:
     if not all(isinstance(text, str) and text.strip() for text in texts.values()):
-        raise ParameterError("A task must be a text that is not empty.")
+        raise ParameterError("A task must be a text that is not empty, as in ds.relabel({3: 'fold the towel'}).")
     changed = {old: new for old, new in texts.items() if new != old}
     return Relabel(changed) if changed else None
 
@@ -110,6 +116,7 @@ def relabelled(episodes: Sequence[Episode], tasks: str | Mapping[Any, str] | Cal
     if by_text:
         origins = {episode.recording.origin for episode in episodes}
         known = {text for origin in origins for text in origin.labels.get("task", {}).values()}
+        known -= {text for episode in episodes for text in episode.recording.tasks}  # they may have been relabelled
         refuse_unknown(by_text, known.union(*(episode.tasks or [""] for episode in episodes)), "task")
     shared = _relabelling(by_text)
     members = [_with(episode, shared) for episode in episodes]
@@ -157,9 +164,11 @@ def _plain(key: str, value: Any) -> Any:
 
 
 def _by_position(key: str, values: Any, count: int) -> dict[int, Any]:
-    if hasattr(values, "dropna"):  # a column of a table, whose empty cells say nothing
+    if hasattr(values, "to_dict"):  # a column of a table, whose empty cells say nothing
         values = values.dropna().to_dict()
-    if isinstance(values, list | tuple | np.ndarray):
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if isinstance(values, list | tuple | range):
         if len(values) != count:
             raise ParameterError(f"{key} has {len(values)} values for {count} episodes.")
         values = dict(enumerate(values))
@@ -169,9 +178,21 @@ def _by_position(key: str, values: Any, count: int) -> dict[int, Any]:
     return {at: _plain(key, value) for at, value in zip(positions, values.values(), strict=True)}
 
 
+def _require_usable(facts: Mapping[str, Any], fps: float | None) -> None:
+    if facts.get("discarded", False) not in (True, False):
+        raise ParameterError(f"discarded is True or False, not {facts['discarded']!r:.60}.")
+    if not isinstance(split := facts.get("split", "train"), str) or not split.strip():
+        raise ParameterError(f"split is a name such as 'val', not {split!r:.60}.")
+    try:
+        read_spans(facts, fps)
+    except (KeyError, TypeError, ValueError, OverflowError):
+        example = "ds.annotate({'action_config': {0: [{'start_frame': 0, 'end_frame': 45}]}})"
+        raise ParameterError(f"An annotation of frames needs their range, as in {example}.") from None
+
+# %% ../../../nbs/lib/data/edits/tasks.ipynb #f1ccfb11
 def annotated(episodes: Sequence[Episode], facts: Any) -> list[Episode]:
     "The episodes with facts from a dictionary or a DataFrame."
-    if not hasattr(facts, "items") or not all(isinstance(key, str) for key in facts):
+    if not hasattr(facts, "keys") or not all(isinstance(key, str) for key in facts.keys()):  # noqa: SIM118
         raise ParameterError("Give facts by their name, as in ds.annotate({'success': {0: True, 3: False}}).")
     given: dict[int, dict[str, Any]] = {}
     for key, values in facts.items():
@@ -179,7 +200,7 @@ def annotated(episodes: Sequence[Episode], facts: Any) -> list[Episode]:
             hint = "Use ds.relabel for tasks." if key.startswith("task") else "Choose another name, or leave it out."
             raise ParameterError(f"{key!r} is kept by robonb and cannot be annotated. {hint}")
         for at, value in _by_position(key, values, len(episodes)).items():
-            if (key == "discarded" and value not in (True, False)) or (key == "split" and not isinstance(value, str)):
-                raise ParameterError(f"discarded is True or False, and split is a text, but {key} got {value!r}.")
             given.setdefault(at, {})[key] = value
+    for at, new in given.items():
+        _require_usable(new, episodes[at].fps)
     return [one.edited(Annotate(read_only(given[at]))) if at in given else one for at, one in enumerate(episodes)]
