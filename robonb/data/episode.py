@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from ..core.cache import digest
 from ..core.errors import DamagedError, ParameterError, PositionError, located, refuse_unknown
-from ..core.parameters import ImageSize, checked
+from ..core.parameters import checked
 from .columns import CAMERA_DTYPES, Features, camera_names, to_numpy
 from .description import Description, read_only
 from .edits.base import AsStored, Change, Edit, Peers
@@ -25,7 +25,8 @@ from .edits.rows import Keep
 from .lazy import LazyList
 from .source import Origin, Recording
 from .spans import Span, read_spans
-from ..media.cameras import FrameSource
+from ..media.cameras import FrameSource, Size
+from ..media.pixel_options import MAX_SIDE
 from ..media.ranges import Array, compress
 
 if TYPE_CHECKING:
@@ -77,6 +78,8 @@ def feature_named(features: Features, name: str) -> str:
 
 def camera_named(features: Features, name: str) -> str:
     "A camera's full name, given that or its last part."
+    if isinstance(name, str) and name in features and features[name]["dtype"] in CAMERA_DTYPES:
+        return name
     cameras = {camera: features[camera] for camera in camera_names(features)}
     if not cameras or not isinstance(name, str):
         refuse_unknown([str(name)], cameras, "camera")
@@ -118,7 +121,7 @@ class EditChain:
         "The episode with one more edit. Episodes that take the same edit can share the `description` after it."
         if len(self.edits) >= MAX_EDITS:
             raise ParameterError(
-                f"An episode takes up to {MAX_EDITS} edits. Make them in fewer calls, or write the view."
+                f"An episode takes up to {MAX_EDITS} edits. Use fewer calls, or write an earlier view and open it."
             )
         return Episode(self.recording, description or edit.describe(self.description), edit, cast("Episode", self))
 
@@ -314,14 +317,15 @@ class Episode(EditChain):
             return self.edit.camera(self._before, name)
 
     @checked
-    def frames(self, camera: str, frames: Any = None, size: ImageSize = None, threads: int = 0) -> Array:
+    def frames(self, camera: str, frames: Any = None, size: Any = None, threads: int = 0) -> Array:
         """RGB frames as uint8 `[n, H, W, 3]`, or depth as `[n, H, W, 1]` in its stored unit. `size` is (H, W).
 
         >>> ep.frames("top", [0, 10], size=(240, 320))
         """
-        source = self.camera(camera)
+        name, size = camera_named(self.features, camera), _picture_size(size)
+        source = self.camera(name)
         positions = positions_in(len(self), slice(None) if frames is None else frames, "frame")
-        with located(self.episode_index, camera_named(self.features, camera)):
+        with located(self.episode_index, name):
             return source.take(positions).read(size, threads=threads if len(positions) > 16 else 1)
 
 # %% ../../nbs/lib/data/episode.ipynb #266aa462
@@ -336,6 +340,16 @@ def _with_only(episode: Episode, chosen: Any) -> Episode:
     if (np.diff(positions) <= 0).any():
         raise ParameterError("An episode's frames stay in order, each once, as in ep[45:] or ep[[0, 1, 5]].")
     return episode if len(positions) == len(episode) else episode.edited(Keep(compress(positions)))
+
+
+def _picture_size(size: Any) -> Size | None:
+    "Checked by hand: pydantic would take longer than decoding a frame."
+    if size is None:
+        return None
+    sides = list(size) if np.iterable(size) else [size, size]
+    if len(sides) != 2 or not all(isinstance(side, int | np.integer) and 0 < side <= MAX_SIDE for side in sides):
+        raise ParameterError(f"A size is (height, width), as in size=(240, 320), or one number; not {size!r:.60}.")
+    return int(sides[0]), int(sides[1])
 
 
 def _column_names(features: Features, columns: Any) -> list[str]:

@@ -155,14 +155,14 @@ def with_computed(
         raise ParameterError(f"{name} is a camera. Use ds.map_frames(function, cameras={short_name(name)!r}).")
     # One worker, so that a function that keeps state sees the episodes in order.
     results = parallel_map(lambda one: _computed(name, function, one), episodes, workers=1, label="Computing")
-    feature = _declared(name, results, names, old)
+    feature = _declared(name, [values for values in results if len(values)] or results, names, old)
     token = uuid.uuid4().hex
     edited: list[Episode] = []
     siblings: dict[object, list[Episode]] = {}
     for episode, values in zip(episodes, results, strict=True):
         if feature["dtype"] != "string":
-            values = np.ascontiguousarray(values, feature["dtype"])
-        checksum = hashlib.sha256(repr(values.tolist()).encode() if values.dtype == object else values.data)
+            values = np.ascontiguousarray(values, feature["dtype"]).reshape(len(episode), *feature["shape"])
+        checksum = hashlib.sha256(repr(values.tolist()).encode() if values.dtype == object else values.tobytes())
         same_origin = siblings.setdefault(episode.recording.origin, [])
         edit = SetColumn(name, feature, checksum.hexdigest(), values, Peers(same_origin, token))
         edited.append(episode.edited(edit, edited[0].description if edited else None))

@@ -192,7 +192,10 @@ def _require_usable(facts: Mapping[str, Any], fps: float | None) -> None:
 # %% ../../../nbs/lib/data/edits/tasks.ipynb #f1ccfb11
 def annotated(episodes: Sequence[Episode], facts: Any) -> list[Episode]:
     "The episodes with facts from a dictionary or a DataFrame."
-    if not hasattr(facts, "keys") or not all(isinstance(key, str) for key in facts.keys()):  # noqa: SIM118
+    if hasattr(facts, "to_frame") and isinstance(facts.name, str):  # one column of a table
+        facts = {facts.name: facts}
+    is_table = isinstance(facts, Mapping) or hasattr(facts, "iterrows")
+    if not is_table or not all(isinstance(key, str) for key in facts):
         raise ParameterError("Give facts by their name, as in ds.annotate({'success': {0: True, 3: False}}).")
     given: dict[int, dict[str, Any]] = {}
     for key, values in facts.items():
