@@ -9,6 +9,7 @@ from helpers import VERSIONS, add_column, editing
 from rich_data import rich_dataset
 
 import robonb as rb
+from robonb.data.spans import remap_persistent
 from robonb.demo.numbered import numbered_dataset
 
 EVERY_FORMAT = [*VERSIONS, pytest.param("rlds", marks=pytest.mark.extras)]
@@ -105,6 +106,10 @@ def test_relabelling_reaches_what_repeats_the_instruction_and_nothing_else(tmp_p
     assert "language_embedding" not in first and "language_embedding" in str(result.notes)
 
 
+def test_a_new_task_also_replaces_one_whose_rows_were_cut(rich):
+    assert rich.drop_frames({1: range(8)}).relabel("lift").episodes.tasks.tolist() == [["lift"]] * 3
+
+
 def test_a_text_that_was_relabelled_away_is_unknown(rich):
     with pytest.raises(rb.ParameterError, match="Unknown task 'pick'"):
         rich.relabel({"pick": "lift"}).relabel({"pick": "raise"})
@@ -125,6 +130,18 @@ def test_relabelling_twice_takes_memory_in_proportion(tmp_path):
 
     bytes_per_episode(2)  # imports
     assert bytes_per_episode(400) < 1.5 * bytes_per_episode(50)
+
+
+def test_a_message_whose_frames_were_all_cut_goes():
+    texts = [("reach", 0.0), ("wait", 0.2), ("grasp", 0.4), ("lift", 0.9)]
+    said = [
+        {"role": "user", "style": "subtask", "camera": None, "content": text, "timestamp": at} for text, at in texts
+    ]
+    column = remap_persistent(pa.array([said] * 4), np.array([0, 0.1, 0.4, 0.5]), fps=10)
+    assert [(message["content"], message["timestamp"]) for message in column[0].as_py()] == [
+        ("reach", 0),
+        ("grasp", 0.2),
+    ]
 
 
 @pytest.fixture

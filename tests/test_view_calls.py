@@ -30,6 +30,7 @@ def test_what_people_try_first(ds):
     assert ds[0].table(pd.Index(["action"])).column_names == ds[0].table("action").column_names == ["action"]
     assert ds.annotate({"take": range(3), "long": table.length > 6}).episodes.query("long")["take"].tolist() == [1, 2]
     assert ds.annotate(pd.DataFrame({"grade": [4]}, index=[2]))[2].metadata == {"grade": 4}
+    assert ds.with_column("copy", lambda episode: episode.to_pandas().action)[0]["copy"].shape == (6, 2)
     assert ds.rename({"top": "front"}).cameras == ["observation.images.front"]
 
 
@@ -80,6 +81,7 @@ REFUSED = {
     "ds.scale('action', 0)": "other than 0",
     "ds.with_column('one', 1)": "ds.with_column(",
     "ds.with_column('one', lambda episode: 1)": "for each frame",
+    "ds.with_column('annotation.human.validity', lambda episode: [7] * len(episode))": "stand for tasks",
     "ds.map_frames(rb.Flip)": "Call Flip",
     "ds.map_frames(rb.Crop(0, 0, 65, 8))": "reaches past",
     "ds.map_frames(lambda pictures: pictures / 255)": "uint8",

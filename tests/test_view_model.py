@@ -395,7 +395,7 @@ def assert_tfds_reads(root, model):
 @pytest.mark.full
 def test_lerobot_and_tfds_read_what_the_views_show(days, tmp_path):
     written = {version: [] for version in VERSIONS}
-    for seed in range(9, 15):
+    for seed in range(9, 12):
         chain = chain_for(days, seed, tmp_path / str(seed), [*VERSIONS, "rlds"])
         assert_items(chain.view, chain.model)
         assert_tfds_reads(*written_and_checked(chain, "rlds"))

@@ -4,6 +4,7 @@ import copy
 import json
 import multiprocessing
 import pickle
+import threading
 from concurrent.futures import ProcessPoolExecutor
 
 import av
@@ -85,6 +86,18 @@ def test_edits_and_subclasses_travel_to_other_processes(plain, tmp_path):
         episode = rewritten(view.drop_frames({1: range(15)}), tmp_path, executor=pool)[1]
     assert_altered(episode, range(1015, 1020))
     assert (episode["twice"][:, 0] / -2).tolist() == read_numbers(episode.frames("wrist")) == list(range(1015, 1020))
+
+
+@pytest.mark.extras
+def test_a_lambda_travels_with_cloudpickle(plain):
+    sent = pickle.loads(pickle.dumps(plain.map_frames(lambda pictures: 255 - pictures)[0]))
+    assert np.array_equal(sent.frames("top"), 255 - plain[0].frames("top"))
+
+
+def test_a_function_that_cannot_travel_is_named(plain):
+    lock = threading.Lock()
+    with pytest.raises(rb.ParameterError, match="map_frames cannot go to another process"):
+        pickle.dumps(plain.map_frames(lambda pictures: lock and pictures)[0])
 
 
 def test_a_subclass_has_its_own_statistics_and_reuses_no_file(tmp_path):

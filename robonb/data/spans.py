@@ -92,9 +92,10 @@ def remap_persistent(column: pa.ChunkedArray, timestamps: Array, fps: float) -> 
     starts = np.searchsorted(timestamps, [message["timestamp"] - 1e-5 for message in said]).tolist()
     kinds = [(message["style"], message["role"], message["camera"]) for message in said]
     spans = []
-    for position, (start, kind) in enumerate(zip(starts, kinds, strict=True)):
-        later = [begin for begin, other in zip(starts, kinds, strict=True) if other == kind and begin > start]
-        spans.append(Span(start, min(later, default=len(timestamps)), position))
+    for position, message in enumerate(said):
+        alike = [at for at, kind in enumerate(kinds) if kind == kinds[position]]
+        later = [starts[at] for at in alike if said[at]["timestamp"] > message["timestamp"]]
+        spans.append(Span(starts[position], min(later, default=len(timestamps)), position))
     rows = np.arange(len(timestamps))
     kept = remap_spans(spans, rows)
     chosen = messages.take(np.tile(np.array([span.content for span in kept], np.int64), len(rows)))

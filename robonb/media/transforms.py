@@ -4,9 +4,12 @@
 __all__ = ['Kind', 'Transform', 'Crop', 'Resize', 'Rotate', 'Flip', 'SwapRedBlue', 'UserFunction']
 
 # %% ../../nbs/lib/media/transforms.ipynb #9ab24056
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar, TypeVar
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -190,3 +193,15 @@ class UserFunction(Transform):
 
     def size(self, height: int, width: int) -> Size:
         return self.result or (height, width)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        pickler = import_module("cloudpickle" if find_spec("cloudpickle") else "pickle")
+        try:
+            return _unpickled, (self.token, pickler.dumps(self.function), self.result)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            hint = "Define it at the top of a module, or install cloudpickle."
+            raise ParameterError(f"The function of map_frames cannot go to another process: {error}. {hint}") from None
+
+
+def _unpickled(token: str, function: bytes, result: Size | None) -> UserFunction:
+    return UserFunction(token, pickle.loads(function), result)

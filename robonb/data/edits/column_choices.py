@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...core.errors import ParameterError, refuse_unknown
+from ...core.errors import DamagedError, ParameterError, refuse_unknown
 from ...core.parallel import parallel_map
 from robonb.data.columns import (
     BOOKKEEPING,
@@ -30,6 +30,8 @@ from robonb.data.columns import (
 from .base import Peers
 from .columns import Rename, Scale, SelectJoints, SetColumn
 from ..episode import Episode, feature_named, positions_in
+from ..numbering import label_columns, used_labels
+from ..source import Origin
 from ...media.ranges import Array
 
 UNIT_CHANGES = {"degrees_to_radians": math.pi / 180, "radians_to_degrees": 180 / math.pi}
@@ -116,6 +118,8 @@ def _computed(name: str, function: Callable[[Episode], ArrayLike], episode: Epis
     wanted = f"The function for {name} must give a row of numbers, or a text, for each frame."
     try:
         values = np.array(result)
+        if values.dtype == object:  # a column of pandas, with an array in each cell
+            values = np.array(values.tolist())
     except ValueError:
         raise ParameterError(f"{wanted} For episode {episode.episode_index} its rows differ in length.") from None
     is_text = values.ndim == 1 and all(isinstance(value, str) for value in values)
@@ -142,7 +146,15 @@ def _declared(name: str, results: Sequence[Array], names: Sequence[str] | None, 
     feature = {**old} if old and old["shape"] == list(shape) else {"shape": list(shape), "names": None}
     return feature | {"dtype": dtype} | ({} if names is None else {"names": list(names)})
 
-# %% ../../../nbs/lib/data/edits/column_choices.ipynb #d2ae1b9b
+# %% ../../../nbs/lib/data/edits/column_choices.ipynb #dd468853
+def _require_texts(episodes: Sequence[Episode], name: str, kind: str) -> None:
+    for episode in episodes:
+        try:
+            used_labels(episode, {"task_index": "task", name: kind})
+        except DamagedError as error:
+            raise ParameterError(f"The numbers in {name} stand for {kind}s: {error.cause}.") from None
+
+# %% ../../../nbs/lib/data/edits/column_choices.ipynb #f815d593
 def with_computed(
     episodes: Sequence[Episode], name: str, function: Callable[[Episode], ArrayLike], names: Sequence[str] | None
 ) -> list[Episode]:
@@ -158,7 +170,7 @@ def with_computed(
     feature = _declared(name, [values for values in results if len(values)] or results, names, old)
     token = uuid.uuid4().hex
     edited: list[Episode] = []
-    siblings: dict[object, list[Episode]] = {}
+    siblings: dict[Origin, list[Episode]] = {}
     for episode, values in zip(episodes, results, strict=True):
         if feature["dtype"] != "string":
             values = np.ascontiguousarray(values, feature["dtype"]).reshape(len(episode), *feature["shape"])
@@ -167,4 +179,6 @@ def with_computed(
         edit = SetColumn(name, feature, checksum.hexdigest(), values, Peers(same_origin, token))
         edited.append(episode.edited(edit, edited[0].description if edited else None))
         same_origin.append(edited[-1])
+    if kind := label_columns(edited[0].description, list(siblings)).get(name):
+        _require_texts(edited, name, kind)
     return edited

@@ -88,6 +88,13 @@ def _own_tasks(episode: Episode) -> list[str]:
     return []
 
 
+def _recorded_tasks(episode: Episode) -> list[str]:
+    "Those of its rows, and those that it still lists although their rows were cut."
+    with suppress(DamagedError):
+        return list(dict.fromkeys(_texts_of(episode, episode.stored["task_index"])))
+    return _own_tasks(episode)
+
+
 def _asked(function: Callable[[Episode], str], episode: Episode) -> dict[str, str]:
     tasks = _own_tasks(episode)
     if len(tasks) == 1:
@@ -122,7 +129,7 @@ def relabelled(episodes: Sequence[Episode], tasks: str | Mapping[Any, str] | Cal
     members = [_with(episode, shared) for episode in episodes]
     keys = [key for key in tasks if key not in by_text]
     for key, at in zip(keys, positions_in(len(episodes), keys, "episode"), strict=True):
-        members[at] = _with(members[at], _relabelling(dict.fromkeys(_own_tasks(members[at]), tasks[key])))
+        members[at] = _with(members[at], _relabelling(dict.fromkeys(_recorded_tasks(members[at]), tasks[key])))
     return members
 
 # %% ../../../nbs/lib/data/edits/tasks.ipynb #5b2ce725
