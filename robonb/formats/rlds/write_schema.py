@@ -14,6 +14,7 @@ import tensorflow_datasets as tfds
 from ...core.errors import Note, OutputError
 from ...data.columns import BOOKKEEPING, NUMERIC_DTYPES, STATE, Feature, dimension_names, is_numeric, short_name
 from ...data.dataset import Dataset
+from ...data.edits.columns import Rename
 from ...data.edits.tasks import Annotate
 from ...data.numbering import label_columns
 from .read import RldsOrigin
@@ -149,11 +150,14 @@ def way_back(dataset: Dataset, fields: Sequence[Field]) -> dict[str, Any]:
             labels[name] = kinds[field.key]
         elif field.path[0] != "steps" and (field.key != name or field.kind == "json"):
             facts[name] = {"name": field.key, "json": field.kind == "json"}
-    names = {name: item["names"] for name, item in dataset.features.items() if is_numeric(item) and item.get("names")}
+    steps = [field for field in fields if field.path[0] == "steps" and field.key not in BOOKKEEPING]
+    read_as = {field.key: ".".join(field.path[1:]).replace("/", ".") for field in steps}
+    stored = Rename({old: new for old, new in read_as.items() if old != new}).describe(dataset.description)
+    names = {name: item["names"] for name, item in stored.features.items() if is_numeric(item) and item.get("names")}
     return {
         "fps": dataset.fps,
         "info": dataset.info,
-        "modality": dataset.modality,
+        "modality": stored.modality,
         "names": names,
         "labels": labels,
         "facts": facts,
