@@ -54,6 +54,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'robonb.core.context.public': ('lib/core/context.html#public', 'robonb/core/context.py'),
                                      'robonb.core.context.with_cluster': ('lib/core/context.html#with_cluster', 'robonb/core/context.py')},
             'robonb.core.errors': { 'robonb.core.errors.DamagedError': ('lib/core/errors.html#damagederror', 'robonb/core/errors.py'),
+                                    'robonb.core.errors.DamagedError.__post_init__': ( 'lib/core/errors.html#damagederror.__post_init__',
+                                                                                       'robonb/core/errors.py'),
                                     'robonb.core.errors.DamagedError.__str__': ( 'lib/core/errors.html#damagederror.__str__',
                                                                                  'robonb/core/errors.py'),
                                     'robonb.core.errors.MergeError': ('lib/core/errors.html#mergeerror', 'robonb/core/errors.py'),

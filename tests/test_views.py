@@ -100,6 +100,14 @@ def test_a_function_that_cannot_travel_is_named(plain):
         pickle.dumps(plain.map_frames(lambda pictures: lock and pictures)[0])
 
 
+def test_the_damage_of_a_short_video_travels_back_from_another_process(tmp_path):
+    root = numbered_dataset(tmp_path / "in", [12])
+    record_video(video_path(root, 0), map(paint_number, range(10)), 30)
+    with pytest.raises(rb.DamagedError) as damage:
+        rb.open_dataset(root)[0].frames("top")
+    assert str(pickle.loads(pickle.dumps(damage.value))) == str(damage.value)
+
+
 def test_a_subclass_has_its_own_statistics_and_reuses_no_file(tmp_path):
     source = rewritten(rb.open_dataset(numbered_dataset(tmp_path / "in")), tmp_path)
     before, view = np.array(source.stats()[CAMERA]["mean"]), altered(source)

@@ -67,6 +67,9 @@ class DamagedError(RobonbError):
     camera: str | None = None
     others: "tuple[DamagedError, ...]" = ()  # found in the same pass, about other episodes
 
+    def __post_init__(self) -> None:
+        self.args = self.code, self.path, self.cause  # pickle makes an error from these, and keywords leave them empty
+
     def __str__(self) -> str:
         place = [f"episode {self.episode}"] * (self.episode is not None) + [f"camera {self.camera}"] * bool(self.camera)
         return f"{self.path}{' (' + ', '.join(place) + ')' if place else ''}: {self.cause}"
