@@ -5,6 +5,7 @@ __all__ = ['MAX_EDITS', 'positions_in', 'known_rate', 'feature_named', 'camera_n
 
 # %% ../../nbs/lib/data/episode.ipynb #a39d6bf2
 import functools
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from ..core.cache import digest
 from ..core.errors import DamagedError, ParameterError, PositionError, located, refuse_unknown
-from ..core.parameters import ImageSize, checked
+from ..core.parameters import checked
 from .columns import CAMERA_DTYPES, Features, camera_names, to_numpy
 from .description import Description, read_only
 from .edits.base import AsStored, Change, Edit, Peers
@@ -24,7 +25,8 @@ from .edits.rows import Keep
 from .lazy import LazyList
 from .source import Origin, Recording
 from .spans import Span, read_spans
-from ..media.cameras import FrameSource
+from ..media.cameras import FrameSource, Size
+from ..media.pixel_options import MAX_SIDE
 from ..media.ranges import Array, compress
 
 if TYPE_CHECKING:
@@ -76,6 +78,8 @@ def feature_named(features: Features, name: str) -> str:
 
 def camera_named(features: Features, name: str) -> str:
     "A camera's full name, given that or its last part."
+    if isinstance(name, str) and name in features and features[name]["dtype"] in CAMERA_DTYPES:
+        return name
     cameras = {camera: features[camera] for camera in camera_names(features)}
     if not cameras or not isinstance(name, str):
         refuse_unknown([str(name)], cameras, "camera")
@@ -105,32 +109,43 @@ class EditChain:
         "The episode without any edit."
         return self._before if self.earlier is None else self.earlier.stored
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         "The same in every run, for as long as the stored metadata and the edits are."
+        if type(self) is not Episode:  # nobody can tell whether a subclass still does what it did
+            return uuid.uuid4().hex
         before = (self.recording.origin.key, self.recording.position) if self.earlier is None else self.earlier.key
-        return digest(type(self).__qualname__, before, self.edit.key)
+        return digest(before, self.edit.key)
 
     def edited(self, edit: Edit, description: Description | None = None) -> "Episode":
         "The episode with one more edit. Episodes that take the same edit can share the `description` after it."
         if len(self.edits) >= MAX_EDITS:
             raise ParameterError(
-                f"An episode takes up to {MAX_EDITS} edits. Make them in fewer calls, or write the view."
+                f"An episode takes up to {MAX_EDITS} edits. Use fewer calls, or write an earlier view and open it."
             )
         return Episode(self.recording, description or edit.describe(self.description), edit, cast("Episode", self))
 
+    @property
+    def _overridden(self) -> Change:
+        "What a subclass of `Episode` may change, here or earlier in the chain."
+        changes = Change.NOTHING if self.earlier is None else self.earlier._overridden
+        for method, change in (("camera", Change.PIXELS), ("table", Change.COLUMNS)):
+            if getattr(type(self), method) is not getattr(Episode, method):
+                changes |= change
+        return changes
+
     def changed(self, name: str | None = None) -> Change:
         "What the edits change; with a name, only what they change about the values of that camera or column."
-        changes = Change.NOTHING
+        changes = self._overridden
         for edit in self.edits:
             changes |= edit.changes
         if name is None:
             return changes
-        if self.stored_name(name) is not None:
-            return changes & Change.ROWS
-        return changes & Change.ROWS | (
-            Change.PIXELS if name in camera_names(self.description.features) else Change.COLUMNS
-        )
+        name = feature_named(self.description.features, name)
+        values = Change.PIXELS if name in camera_names(self.description.features) else Change.COLUMNS
+        if self.stored_name(name) is None or values in self._overridden:
+            return changes & Change.ROWS | values
+        return changes & Change.ROWS
 
     def stored_name(self, name: str) -> str | None:
         "What a camera or column is called in the recording; None if an edit made or changed its values."
@@ -181,6 +196,10 @@ class EditChain:
 class Episode(EditChain):
     "One episode, stored or edited: a table with a row per frame, and a picture per frame for each camera."
 
+    def __init_subclass__(cls) -> None:
+        for name in vars(cls).keys() & {"frames", "to_pandas", "__getitem__"}:
+            raise ParameterError(f"Writers do not call {name}. Override camera or table, which everything reads.")
+
     def __len__(self) -> int:
         return self._length
 
@@ -200,7 +219,7 @@ class Episode(EditChain):
         return describe_episode(self)._repr_html_()
 
     def __contains__(self, column: object) -> bool:
-        return column in self.columns
+        return isinstance(column, str) and column in self.columns
 
     @overload
     def __getitem__(self, chosen: str) -> Array: ...
@@ -275,12 +294,16 @@ class Episode(EditChain):
 
     def table(self, columns: Sequence[str] | None = None) -> pa.Table:
         "The rows in Arrow; by default every column but the cameras."
-        names = _column_names(self.features, columns) if columns else self.columns
+        names = _column_names(self.features, columns) or self.columns
         with located(self.episode_index):
             return self.edit.table(self._before, names)
 
+    @checked
     def to_pandas(self) -> "pd.DataFrame":
-        "The rows, with an array in each cell of a vector column."
+        """The rows, with an array in each cell of a vector column.
+
+        >>> ep.to_pandas()[["timestamp", "action"]]
+        """
         import pandas as pd
 
         table = self.table()
@@ -294,14 +317,15 @@ class Episode(EditChain):
             return self.edit.camera(self._before, name)
 
     @checked
-    def frames(self, camera: str, frames: Any = None, size: ImageSize = None, threads: int = 0) -> Array:
+    def frames(self, camera: str, frames: Any = None, size: Any = None, threads: int = 0) -> Array:
         """RGB frames as uint8 `[n, H, W, 3]`, or depth as `[n, H, W, 1]` in its stored unit. `size` is (H, W).
 
         >>> ep.frames("top", [0, 10], size=(240, 320))
         """
-        source = self.camera(camera)
+        name, size = camera_named(self.features, camera), _picture_size(size)
+        source = self.camera(name)
         positions = positions_in(len(self), slice(None) if frames is None else frames, "frame")
-        with located(self.episode_index, camera_named(self.features, camera)):
+        with located(self.episode_index, name):
             return source.take(positions).read(size, threads=threads if len(positions) > 16 else 1)
 
 # %% ../../nbs/lib/data/episode.ipynb #266aa462
@@ -310,18 +334,34 @@ def _with_only(episode: Episode, chosen: Any) -> Episode:
         raise ParameterError(f"For a value use ep['action'][{chosen}], and for a part of the episode ep[{chosen}:].")
     if isinstance(chosen, slice) and chosen.step not in (None, 1):
         raise ParameterError("A slice of an episode takes no step. Use ds.resample(2, actions='last').")
+    if isinstance(chosen, list | tuple) and any(isinstance(item, str) for item in chosen):
+        raise ParameterError(f"For several columns use ep.table({list(chosen)!r:.80}), or ep.to_pandas().")
     positions = positions_in(len(episode.rows), chosen, "frame")
     if (np.diff(positions) <= 0).any():
         raise ParameterError("An episode's frames stay in order, each once, as in ep[45:] or ep[[0, 1, 5]].")
     return episode if len(positions) == len(episode) else episode.edited(Keep(compress(positions)))
 
 
-def _column_names(features: Features, columns: Sequence[str]) -> list[str]:
-    names = [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
+def _picture_size(size: Any) -> Size | None:
+    "Checked by hand: pydantic would take longer than decoding a frame."
+    if size is None:
+        return None
+    sides = list(size) if np.iterable(size) else [size, size]
+    if len(sides) != 2 or not all(isinstance(side, int | np.integer) and 0 < side <= MAX_SIDE for side in sides):
+        raise ParameterError(f"A size is (height, width), as in size=(240, 320), or one number; not {size!r:.60}.")
+    return int(sides[0]), int(sides[1])
+
+
+def _column_names(features: Features, columns: Any) -> list[str]:
+    if columns is None:
+        return []
+    names = list(columns) if np.iterable(columns) and not isinstance(columns, str) else [columns]
     for name in names:
+        if not isinstance(name, str):
+            raise ParameterError(f"Give the names of columns, as in ep.table(['action']), not {columns!r:.60}.")
         if features[name if name in features else feature_named(features, name)]["dtype"] in CAMERA_DTYPES:
             raise ParameterError(f"{name} is a camera: use episode.frames({name!r}).")
-    return names
+    return list(dict.fromkeys(names))
 
 
 def stored_episodes(origin: Origin, description: Description) -> Sequence[Episode]:
