@@ -65,6 +65,17 @@ def test_tfds_finds_the_ends_of_a_cut_episode(tmp_path, cut):
     assert [step["is_terminal"] for steps in episodes for step in steps] == at_the_end(sum(lengths))
 
 
+@pytest.mark.extras
+def test_an_instruction_that_is_not_the_task_is_kept_in_rlds(tmp_path):
+    from rlds_data import tfds_episodes
+
+    view = with_columns(tmp_path / "in").with_column("language_instruction", lambda one: ["lift it"] * len(one))
+    result = rb.write_dataset(view, tmp_path / "out", "rlds")
+    [(_, [step, *_])] = tfds_episodes(result.path)
+    assert (step["language_instruction"], step["language_instruction_original"]) == (b"pick", b"lift it")
+    assert "language_instruction_original" in str(result)
+
+
 def test_a_reward_for_each_step_stays_with_its_step_and_a_failure_stays_one(tmp_path):
     dense, penalty = np.arange(10, dtype=np.float32), np.float32(at_the_end(10, 0, -1))
     episode = with_columns(tmp_path / "in", next_reward=dense, reward=penalty, next_success=[False] * 10)[0][:4]

@@ -147,11 +147,10 @@ def test_all_differences_are_refused_together(three_days, tmp_path):
     assert rb.open_dataset(written).episodes["length"].tolist() == [33] * 4 + [40] * 2
 
 
-def test_other_joint_names_are_refused_with_python(tmp_path):
+@pytest.mark.parametrize("follow", [after_the_python, after_the_entries])
+def test_other_joint_names_are_refused_with_their_edit(tmp_path, follow):
     parts = day(tmp_path / "a"), day(tmp_path / "b", names=[f"{joint}.pos" for joint in JOINTS])
-    error = refusal(*parts)
-    assert "the joint names of action can only be changed in Python" in str(error)
-    assert rb.concat(after_the_python(error, parts)).features["action"]["names"] == JOINTS
+    assert rb.concat(follow(refusal(*parts), parts)).features["action"]["names"] == JOINTS
 
 
 @pytest.mark.parametrize(

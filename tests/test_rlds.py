@@ -297,4 +297,4 @@ def test_check_names_damage_even_after_indexing(tmp_path):
 
 def test_the_explore_job_on_rlds(two_splits, tmp_path):
     code, shown, outputs = run_job("explore", tmp_path, "-p", "dataset_path", two_splits.parent, "-p", "split", "val")
-    assert code == 0 and "Profiled 2 of 2 episodes" in shown and len(shown_as(outputs, "image/jpeg")) == 3
+    assert code == 0 and "Profiled 2 of 2 episodes" in shown and len(shown_as(outputs, "image/jpeg")) == 4

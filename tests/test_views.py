@@ -88,8 +88,7 @@ def test_edits_and_subclasses_travel_to_other_processes(plain, tmp_path):
     assert (episode["twice"][:, 0] / -2).tolist() == read_numbers(episode.frames("wrist")) == list(range(1015, 1020))
 
 
-@pytest.mark.extras
-def test_a_lambda_travels_with_cloudpickle(plain):
+def test_a_lambda_travels_to_a_worker(plain):
     sent = pickle.loads(pickle.dumps(plain.map_frames(lambda pictures: 255 - pictures)[0]))
     assert np.array_equal(sent.frames("top"), 255 - plain[0].frames("top"))
 

@@ -21,7 +21,7 @@ from .actions import ActionRules, combining_rules
 from .columns import Features, camera_names
 from .description import Description, Modality, with_info
 from .edits.base import Describe, Edit
-from .edits.column_choices import editable, joint_selection, renaming, scaling, with_computed
+from .edits.column_choices import editable, joint_naming, joint_selection, renaming, scaling, with_computed
 from .edits.columns import Drop
 from .edits.cuts import draw_split, pieces_of, without_frames
 from .edits.pixels import frame_mappings
@@ -276,6 +276,14 @@ class Dataset:
         >>> ds.select_joints("action", ["elbow", "gripper"])
         """
         return edited(self, joint_selection(self.features, column, joints))
+
+    @checked
+    def name_joints(self, column: str, names: Names) -> "Dataset":
+        """With these names for the joints of a column, in their order.
+
+        >>> ds.name_joints("action", ["pan", "lift", "gripper"])
+        """
+        return edited(self, joint_naming(self.features, column, names))
 
     @checked
     def scale(self, columns: Names, by: Any, joints: Any = None) -> "Dataset":

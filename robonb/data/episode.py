@@ -155,6 +155,11 @@ class EditChain:
         return None if before is None else self.earlier.stored_name(before)
 
     @property
+    def has_outcome(self) -> bool:
+        "False for a piece that the episode went on after."
+        return all(edit.has_outcome for edit in self.edits if isinstance(edit, Keep))
+
+    @property
     def stored_cameras(self) -> list[str]:
         "The recording's cameras that the episode still has, under their stored names."
         cameras = camera_names(self.description.features)

@@ -27,7 +27,7 @@ from robonb.data.columns import (
     short_name,
 )
 from .description import modality_feature
-from .differences import Comparison, Fix, JointNaming, Resizing
+from .differences import Comparison, Fix, Resizing
 from ..media.cameras import DepthScale
 
 _ABSENT = object()
@@ -191,7 +191,7 @@ def _refuse_other_joint_names(comparison: Comparison, name: str) -> None:
         wanted = named[min(named)]
         names = _renamed_joints(own, wanted) if unique_names(features[at]) else wanted
         if names != own:
-            fixes[at] = JointNaming("with_column", {"name": name, "names": names})
+            fixes[at] = Fix("name_joints", {"column": name, "names": list(names)})
     if fixes:
         remark = "Check that they are the same joints. If not, keep those that are with select_joints."
         comparison.refuse(f"the joint names of {name}", _joints_in(comparison, name), fixes, remark)

@@ -7,8 +7,6 @@ __all__ = ['Kind', 'Transform', 'Crop', 'Resize', 'Rotate', 'Flip', 'SwapRedBlue
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -195,12 +193,12 @@ class UserFunction(Transform):
         return self.result or (height, width)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        pickler = import_module("cloudpickle" if find_spec("cloudpickle") else "pickle")
+        import cloudpickle  # unlike pickle, it takes a lambda
+
         try:
-            return _unpickled, (self.token, pickler.dumps(self.function), self.result)
+            return _unpickled, (self.token, cloudpickle.dumps(self.function), self.result)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
-            hint = "Define it at the top of a module, or install cloudpickle."
-            raise ParameterError(f"The function of map_frames cannot go to another process: {error}. {hint}") from None
+            raise ParameterError(f"The function of map_frames cannot go to another process: {error}.") from None
 
 
 def _unpickled(token: str, function: bytes, result: Size | None) -> UserFunction:

@@ -18,14 +18,15 @@ import tensorflow_datasets as tfds
 from ...core.errors import Note, ParameterError, RobonbError, located, raise_damage
 from ...core.storage import read_json, walk_files, write_json, write_jsonl
 from ...core.tasks import Runner, move_in
-from ...data.columns import row_bytes
+from ...data.columns import is_text, row_bytes
 from ...data.combine import joined, suggestions
 from ...data.dataset import Dataset
+from ...data.edits.tasks import row_tasks
 from ...data.episode import Episode
 from ...data.numbering import label_columns, used_labels
 from ..provenance import provenance_line
 from .folders import INFO, METADATA, PROVENANCE, dataset_name
-from .write_schema import Field, fields_of, schema_notes, tfds_features, way_back
+from .write_schema import TASK, Field, fields_of, schema_notes, tfds_features, way_back
 from .write_shard import EpisodePart, ShardTask
 from ..write_result import place_of
 from ..writer import Keys, Outcome, Survey, Writer
@@ -36,11 +37,20 @@ SHARD_BYTES = 256 * 2**20
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 # %% ../../../nbs/lib/formats/rlds/write.ipynb #1161db56
+def _has_other_instruction(episode: Episode) -> bool:
+    if TASK not in episode or not is_text(episode.features[TASK]):
+        return TASK in episode
+    pairs = zip(episode[TASK].ravel(), row_tasks(episode), strict=True)
+    return any(text and text.strip() and text != task for text, task in pairs)
+
+
 def _part(columns: Mapping[str, str], episode: Episode) -> EpisodePart:
     for name in episode.cameras:
         with located(episode.episode_index, name):
             episode.camera(name).as_packets()  # raises if the video is too short
-    return EpisodePart(episode, episode.key, used_labels(episode, columns).texts, episode.metadata)
+    return EpisodePart(
+        episode, episode.key, used_labels(episode, columns).texts, episode.metadata, _has_other_instruction(episode)
+    )
 
 
 def _image_feature(episode: Episode, camera: str) -> Any:
@@ -125,7 +135,8 @@ class RldsWriter(Writer[EpisodePart, _Plan]):
         dataset, fit = survey.dataset, dict(survey.fit)
         cameras = {name: _image_feature(next(iter(fit)), name) for name in dataset.cameras}
         parts = [part for _, part in survey.found]
-        fields = tuple(fields_of(dataset, cameras, [part.metadata for part in parts]))
+        has_other = any(part.has_other_instruction for part in parts)
+        fields = tuple(fields_of(dataset, cameras, [part.metadata for part in parts], has_other))
         columns = {name: item for name, item in dataset.features.items() if name not in cameras}
         step_bytes = row_bytes(columns) + sum(math.prod(image.shape) / 10 for image in cameras.values())
         shards = []

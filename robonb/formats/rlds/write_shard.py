@@ -47,15 +47,16 @@ class EpisodePart:
     episode_key: str
     labels: Mapping[str, Mapping[int, str]]
     metadata: Mapping[str, Any] = dataclasses.field(repr=False)
+    has_other_instruction: bool = False  # its column of that name says something else than its task
 
 # %% ../../../nbs/lib/formats/rlds/write_shard.ipynb #713e5988
-def _flag(name: str, table: pa.Table) -> Any:
+def _flag(name: str, table: pa.Table, has_outcome: bool = True) -> Any:
     flags = np.zeros(len(table), bool)
     if name != "is_terminal":
         flags[0 if name == "is_first" else -1] = True
     elif name in table.column_names:
         flags = to_numpy(table[name]).ravel().astype(bool)
-    elif "next.done" in table.column_names:
+    elif "next.done" in table.column_names and has_outcome:
         flags[-1] = to_numpy(table["next.done"])[-1].any()
     return flags
 
@@ -63,7 +64,7 @@ def _flag(name: str, table: pa.Table) -> Any:
 def _step_values(field: Field, feature: Any, table: pa.Table, part: EpisodePart) -> Any:
     key = field.key
     if field.kind == "flag":
-        return _flag(key, table)
+        return _flag(key, table, part.episode.has_outcome)
     if field.kind == "labels":
         return [part.labels[key].get(number, "") for number in to_numpy(table[key]).ravel().tolist()]
     if field.kind == "json":
