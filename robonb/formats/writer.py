@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
+from .. import __version__
 from ..core.cache import digest
 from ..core.context import Context, Options
 from ..core.errors import DamagedError, Note, OutputError, RobonbError, located
@@ -112,11 +113,15 @@ def _way_past(skipped: Sequence[Skipped]) -> str:
     return f". To write the rest without that camera, set cameras={sound}"
 
 
-def survey_of(dataset: Dataset, look: Callable[[Episode], Found], skip_broken: bool, context: Context) -> Survey[Found]:
-    "What `look` finds in the episodes that are fit to be written, and the rest."
+def survey_of(
+    dataset: Dataset, look: Callable[[Episode], Found], skip_broken: bool, context: Context, known: Sequence[Found] = ()
+) -> Survey[Found]:
+    "What `look` finds in the episodes that are fit to be written, and the rest. The first may be `known` already."
     for origin in dataset.origins:
         origin.require_unchanged()
     survey, members = Survey[Found](dataset), prepared(dataset, context).members
+    survey.found += zip(members, known, strict=False)
+    members = members[len(known) :]
     results = context.in_threads(partial(_looked_over, look, skip_broken), members, "Checking")
     for episode, result in zip(members, results, strict=True):
         if isinstance(result, Skipped):
@@ -172,6 +177,10 @@ class Writer(ABC, Generic[Found, Plan]):
     def look(self, dataset: Dataset) -> Callable[[Episode], Found]:
         "A first look at one of a dataset's episodes, which raises `DamagedError` if it cannot be written."
 
+    def known(self, dataset: Dataset) -> Sequence[Found]:
+        "What needs no look: the first episodes, where the write only adds to them."
+        return ()
+
     @abstractmethod
     def plan(self, survey: Survey[Found]) -> Plan:
         "Decide all that depends on more than one episode."
@@ -208,7 +217,7 @@ class Writer(ABC, Generic[Found, Plan]):
         return self._results(surveys, outcomes, [], removed)
 
     def _survey(self, dataset: Dataset) -> Survey[Found]:
-        return survey_of(dataset, self.look(dataset), self.options.skip_broken, self.context)
+        return survey_of(dataset, self.look(dataset), self.options.skip_broken, self.context, self.known(dataset))
 
     def _staged(self, survey: Survey[Found], runner: Runner, root: Path) -> Outcome:
         while True:
@@ -220,7 +229,7 @@ class Writer(ABC, Generic[Found, Plan]):
                     raise
                 survey.skipped += blamed
         verify(root, self.version, outcome, self.context)
-        write_manifest(root, walk_files(root), request=self.destination.request)
+        write_manifest(root, walk_files(root), request=self.destination.request, robonb=__version__)
         return outcome
 
     def _results(

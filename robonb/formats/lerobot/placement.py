@@ -5,11 +5,13 @@ __all__ = ['MAX_TABLE_EPISODES', 'MAX_VIDEO_SECONDS', 'Placement']
 
 # %% ../../../nbs/lib/formats/lerobot/placement.ipynb #06954bc0
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from .layout import STANDARD_PATHS, PathTemplate
 from .plan import Plan
+from ...media.encode import frame_rate
 from ...media.index import index_video
 from ...media.ranges import pack
 
@@ -17,13 +19,56 @@ MAX_TABLE_EPISODES = 1000  # a task holds the statistics of all episodes of its 
 MAX_VIDEO_SECONDS = 1000  # lerobot up to 0.6 compares times in float32, which is too coarse past 1024 s
 
 # %% ../../../nbs/lib/formats/lerobot/placement.ipynb #b17d0371
+def _untouched_file(plan: Plan, camera: str, at: int) -> Path | None:
+    one = plan.episodes[at]
+    clip = one.footage[camera].clip
+    return clip.path if clip and plan.is_replaced(one) and plan.is_untouched(one, camera) else None
+
+
+def _fills_file(plan: Plan, camera: str, run: Sequence[int]) -> bool:
+    footage = [plan.episodes[at].footage[camera] for at in run]
+    if len(run) == 1 or plan.version != "v3.0":
+        return all(one.whole_file for one in footage)
+    clips, end = [one.clip for one in footage if one.clip], 0
+    for clip in clips:
+        if clip.frames[0].start != end:
+            return False
+        end = clip.frames[0].stop
+    return end == len(clips[0].index) and clips[0].index.on_grid(frame_rate(plan.fps))
+
+
+def _whole_files(plan: Plan, camera: str) -> list[list[int]]:
+    "The runs of episodes that are all of a video file in the folder that is being replaced."
+    positions = range(plan.kept, len(plan.episodes)) if plan.in_place else ()
+    runs = [list(run) for path, run in groupby(positions, lambda at: _untouched_file(plan, camera, at)) if path]
+    return [run for run in runs if _fills_file(plan, camera, run)]
+
+# %% ../../../nbs/lib/formats/lerobot/placement.ipynb #8c69778d
+def _prefix(camera: str) -> str:
+    return f"videos/{camera}/" if camera else "data/"
+
+
 class Placement:
     "Which episodes share a file, what the files are called, and where in them each episode lies."
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.files: dict[Path, Path] = {}  # name in the dataset: staged file
-        self.pointers: list[dict[str, Any]] = [{} for _ in plan.episodes]  # columns of a v3.0 episodes table
+        self.pointers: list[dict[str, Any]] = [dict(one.kept_at or {}) for one in plan.episodes]  # for a v3.0 table
+        self.linked: set[tuple[int, str]] = set()  # the episodes and cameras whose video file stays whole
+        self._templates = [PathTemplate(Path(), template) for template in STANDARD_PATHS[plan.version]]
+        self.kept_files = {camera: self._kept_files(camera) for camera in ("", *plan.video_formats)}
+
+    def _name(self, camera: str, number: int) -> Path:
+        return self._templates[bool(camera)].path(number, *divmod(number, self.plan.chunks_size), camera)
+
+    def _kept_files(self, camera: str) -> list[Path]:
+        "The names of the files of a camera, or else of the data, that an append leaves as they are."
+        count = self.plan.kept
+        if count and self.plan.version == "v3.0":
+            last, prefix = self.pointers[count - 1], _prefix(camera)
+            count = last[f"{prefix}chunk_index"] * self.plan.chunks_size + last[f"{prefix}file_index"] + 1
+        return [self._name(camera, number) for number in range(count)]
 
     def table_groups(self) -> list[list[int]]:
         sizes = [one.row_bytes * len(one.episode) / 2**20 for one in self.plan.episodes]
@@ -44,14 +89,23 @@ class Placement:
             return plan.target(one, camera), index_video(cut).pack_kind if cut else one.footage[camera].pack_kind
 
         limits = plan.size_caps["video_files_size_in_mb"], MAX_VIDEO_SECONDS
-        return self._groups(costs, limits, kind)
+        file_of: dict[int, int] = {}  # by episode, the first episode of its file
+        for run in _whole_files(plan, camera):
+            if len(plan.dataset.origins) > 1 or len(pack(run, costs, limits, kind)) == 1:  # an append repacks none
+                file_of |= dict.fromkeys(run, run[0])
+        self.linked |= {(at, camera) for at in file_of}
+        return self._groups(
+            lambda at: (0, 0) if at in file_of else costs(at),
+            limits,
+            lambda at: file_of[at] if at in file_of else kind(at),
+        )
 
     def place(self, staged: Path, camera: str, number: int, group: Sequence[int]) -> None:
-        "Give the `number`th file of a camera, or else of the data, its name, and point its episodes at it."
-        plan, prefix = self.plan, f"videos/{camera}/" if camera else "data/"
+        "Give the `number`th new file of a camera, or else of the data, its name, and point its episodes at it."
+        plan, prefix = self.plan, _prefix(camera)
+        number += len(self.kept_files[camera])
         chunk, file = divmod(number, plan.chunks_size)
-        template = PathTemplate(Path(), STANDARD_PATHS[plan.version][bool(camera)])
-        self.files[template.path(number, chunk, file, camera)] = staged
+        self.files[self._name(camera, number)] = staged
         for at in group:
             rows = plan.numbering.first_indexes[at : at + 2]
             self.pointers[at] |= {f"{prefix}chunk_index": chunk, f"{prefix}file_index": file}
@@ -67,5 +121,5 @@ class Placement:
         limits: Sequence[float],
         kind: Callable[[int], Hashable] = lambda at: None,
     ) -> list[list[int]]:
-        positions = range(len(self.plan.episodes))
+        positions = range(self.plan.kept, len(self.plan.episodes))
         return pack(positions, costs, limits, kind) if self.plan.version == "v3.0" else [[at] for at in positions]

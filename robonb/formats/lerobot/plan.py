@@ -32,6 +32,16 @@ class Plan:
     episodes: Sequence[Surveyed]
     pixels: PixelOptions = field(default_factory=PixelOptions)
     damaged: Sequence[Episode] = ()  # those that are skipped or shortened
+    in_place: bool = False  # whether the output replaces the first input
+
+    @functools.cached_property
+    def kept(self) -> int:
+        "How many of the first episodes [an append](append.ipynb) leaves as they are."
+        return sum(one.kept_at is not None for one in self.episodes)
+
+    def is_replaced(self, one: Surveyed) -> bool:
+        "Whether an episode comes from the folder that is being replaced."
+        return self.in_place and one.episode.recording.origin is self.dataset.origins[0]
 
     @functools.cached_property
     def fps(self) -> float:
@@ -79,9 +89,10 @@ class Plan:
     def video_formats(self) -> dict[str, VideoFormat]:
         "For each camera, the format that most of its frames already have, changed as was asked."
         formats = {}
+        deciding = list(filter(self.is_replaced, self.episodes)) or self.episodes  # what is added has to fit in
         for camera in self.episodes[0].footage:
             frames = Counter[VideoFormat | None]()
-            for one in self.episodes:
+            for one in deciding:
                 frames[one.footage[camera].format] += len(one.episode) if one.footage[camera].format else 0
             formats[camera] = self._new_format(camera, frames.most_common(1)[0][0])
         return formats
@@ -126,6 +137,8 @@ class Plan:
 # %% ../../../nbs/lib/formats/lerobot/plan.ipynb #63f13764
 def unasked_encodings(plan: Plan, one: Surveyed) -> Iterator[Note]:
     "Why an episode's clips are re-encoded, where the user did not ask for it."
+    if one.kept_at is not None:
+        return
     for camera, footage in one.footage.items():
         codec = plan.video_formats[camera].codec
         if footage.clip is None or footage.format is None or plan.pixels.reencode or plan.tuning(camera):

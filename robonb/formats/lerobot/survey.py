@@ -60,6 +60,7 @@ class Surveyed:
     metadata: Mapping[str, Any]
     notes: list[Note]
     leaves_frames: bool  # its videos hold frames that belong to no row
+    kept_at: Mapping[str, Any] | None = None  # if an append leaves it as it is: its pointers in the episodes table
 
 # %% ../../../nbs/lib/formats/lerobot/survey.ipynb #d0fbac1e
 def _emptied_spans(episode: Episode) -> list[Note]:

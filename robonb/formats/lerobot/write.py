@@ -12,11 +12,13 @@ from functools import partial
 from pathlib import Path
 
 from ...core.errors import Note, ParameterError, RobonbError
+from ...core.staging import link_in
 from ...core.tasks import Runner, move_in
 from ...data.columns import colour_cameras
 from ...data.dataset import Dataset
 from ...data.episode import Episode
 from ...data.numbering import label_columns
+from .append import kept_episodes
 from .execute import Execution
 from .other_files import OtherFiles, find_other_files
 from .plan import Plan, plan_notes
@@ -26,6 +28,7 @@ from .shaping import as_lerobot, with_video
 from .survey import Surveyed, survey
 from .write_meta import meta_notes, write_meta
 from ..writer import Keys, Outcome, Survey, Writer
+from ...media.pixel_options import PixelOptions
 
 # %% ../../../nbs/lib/formats/lerobot/write.ipynb #115701f1
 @dataclass(frozen=True)
@@ -44,9 +47,15 @@ class LeRobotWriter(Writer[Surveyed, Plan]):
         columns = label_columns(dataset.description, dataset.origins)
         return partial(survey, columns=columns, every_column=self.options.skip_broken)
 
+    def known(self, dataset: Dataset) -> list[Surveyed]:
+        if not self.options.in_place or self.options.pixels != PixelOptions():
+            return []
+        return kept_episodes(dataset, self.version)
+
     def plan(self, survey: Survey[Surveyed]) -> Plan:
         damaged = [*survey.shortened, *(one.episode for one in survey.skipped)]
-        return Plan(survey.dataset, self.version, [found for _, found in survey.fit], self.options.pixels, damaged)
+        episodes = [found for _, found in survey.fit]
+        return Plan(survey.dataset, self.version, episodes, self.options.pixels, damaged, self.options.in_place)
 
     def execute(self, plan: Plan, runner: Runner, root: Path) -> Outcome:
         execution = Execution(plan)
@@ -57,7 +66,9 @@ class LeRobotWriter(Writer[Surveyed, Plan]):
             shutil.copy2(source, root / name)  # with its mode, so that a private file stays private
         for name, schemas in others.scores.items():
             write_scores(plan, name, schemas, root)
-        write_meta(execution, root, self.options.in_place, self.context.num_workers)
+        write_meta(execution, root, self.context.num_workers)
+        for names in execution.placement.kept_files.values():
+            link_in(names, self.destination.path, root)
         move_in(execution.placement.files, root)
         for name, source in others.carried.items():
             if not filecmp.cmp(source, root / name):

@@ -5,8 +5,9 @@ __all__ = ['meta_notes', 'write_meta']
 
 # %% ../../../nbs/lib/formats/lerobot/write_meta.ipynb #e3f9197a
 import json
-from collections.abc import Iterator, Mapping
-from itertools import islice
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -53,39 +54,78 @@ def _write_labels(plan: Plan, root: Path) -> None:
         pq.write_table(table.replace_schema_metadata(indexed.metadata), root / layout.LABEL_TABLES[kind])
 
 # %% ../../../nbs/lib/formats/lerobot/write_meta.ipynb #ce3234a7
-def _with_stats(table: pa.Table, stats: Iterator[Mapping[str, Any]]) -> Iterator[pa.Table]:
-    "The episodes table with its statistics columns, a part at a time: together they may not fit in memory."
-    for start in range(0, len(table), _EPISODES_PER_GROUP):
-        columns = dict(zip(table.column_names, table.slice(start, _EPISODES_PER_GROUP).columns, strict=True))
+_EPISODES_TABLE = f"{layout.EPISODES_FOLDER}/chunk-000/file-000.parquet"
+
+
+def _write_lines(plan: Plan, root: Path, name: str, new: Iterable[object]) -> None:
+    "A JSONL file with the kept episodes' lines, and then the `new` ones."
+    write_jsonl(root / name, new)
+    if not plan.kept:
+        return
+    with atomic_file(root / name) as temporary, open(temporary, "wb") as joined:
+        for folder in (plan.dataset.origins[0].root, root):
+            with open(folder / name, "rb") as part:
+                shutil.copyfileobj(part, joined)
+
+
+def _kept_stats(plan: Plan, names: list[str] | None) -> Iterator[pa.Table]:
+    if not plan.kept:
+        return
+    with pq.ParquetFile(plan.dataset.origins[0].root / _EPISODES_TABLE) as file:
+        names = names or [name for name in file.schema_arrow.names if name.startswith("stats/")]
+        for batch in file.iter_batches(_EPISODES_PER_GROUP, columns=names, use_threads=False):
+            yield pa.table(batch).select(names)
+
+# %% ../../../nbs/lib/formats/lerobot/write_meta.ipynb #28a522f1
+def _stats_columns(stats: Iterator[Mapping[str, Any]]) -> Iterator[pa.Table]:
+    "The statistics as columns, a part at a time: together they may not fit in memory."
+    while True:
+        columns: dict[str, list[Any]] = {}
         for episode in islice(stats, _EPISODES_PER_GROUP):
             for feature, values in episode.items():
                 for name, value in values.items():
                     columns.setdefault(f"stats/{feature}/{name}", []).append(value)
+        if not columns:
+            return
         yield pa.table(columns)
 
 
+def _with_stats(plan: Plan, table: pa.Table, stats: Iterator[Mapping[str, Any]]) -> Iterator[pa.Table]:
+    new = _stats_columns(stats)
+    first = list(islice(new, 1))
+    start = 0
+    for part in chain(_kept_stats(plan, first[0].column_names if first else None), first, new):
+        rows = table.slice(start, len(part))
+        start += len(part)
+        yield pa.table([*rows.columns, *part.columns], [*rows.column_names, *part.column_names])
+
+# %% ../../../nbs/lib/formats/lerobot/write_meta.ipynb #9aeadb0c
 def _write_episodes(execution: Execution, root: Path, with_split: bool) -> None:
-    entries, stats = [], episode_stats(execution)
-    for at, one in enumerate(execution.plan.episodes):
+    plan, entries = execution.plan, []
+    stats = islice(episode_stats(execution), plan.kept, None)
+    for at, one in enumerate(plan.episodes):
         entry = {"episode_index": at, "tasks": one.labels.tasks, "length": len(one.episode), **one.metadata}
         entries.append(entry | {"split": one.episode.split} if with_split else entry)
-    if execution.plan.version != "v3.0":
+    if plan.version != "v3.0":
         write_jsonl(root / layout.EPISODES_JSONL, entries)
-        write_jsonl(root / layout.EPISODE_STATS, ({"episode_index": at, "stats": one} for at, one in enumerate(stats)))
+        lines = ({"episode_index": at, "stats": one} for at, one in enumerate(stats, plan.kept))
+        _write_lines(plan, root, layout.EPISODE_STATS, lines)
         return
     for entry, pointers in zip(entries, execution.placement.pointers, strict=True):
         entry |= pointers | {"meta/episodes/chunk_index": 0, "meta/episodes/file_index": 0}
-    parts = _with_stats(_as_table(entries, []), stats)
-    first, path = next(parts), root / layout.EPISODES_FOLDER / "chunk-000/file-000.parquet"
-    with atomic_file(path) as temporary, pq.ParquetWriter(temporary, first.schema) as writer:
+    parts = _with_stats(plan, _as_table(entries, []), stats)
+    first = next(parts)
+    with atomic_file(root / _EPISODES_TABLE) as temporary, pq.ParquetWriter(temporary, first.schema) as writer:
         writer.write_table(first)
         for part in parts:
             writer.write_table(part)
 
-# %% ../../../nbs/lib/formats/lerobot/write_meta.ipynb #28a522f1
-def _provenance(execution: Execution, in_place: bool) -> Iterator[dict[str, Any]]:
-    for at, (one, result) in enumerate(zip(execution.plan.episodes, execution.table_results(), strict=True)):
-        yield provenance_line(at, one.episode, result["timestamps"], in_place)
+# %% ../../../nbs/lib/formats/lerobot/write_meta.ipynb #2e6f087a
+def _provenance(execution: Execution) -> Iterator[dict[str, Any]]:
+    plan = execution.plan
+    for at, (one, result) in enumerate(zip(plan.episodes, execution.table_results(), strict=True)):
+        if at >= plan.kept:
+            yield provenance_line(at, one.episode, result["timestamps"], plan.in_place)
 
 
 def meta_notes(plan: Plan) -> list[Note]:
@@ -101,11 +141,11 @@ def meta_notes(plan: Plan) -> list[Note]:
     return notes
 
 
-def write_meta(execution: Execution, root: Path, in_place: bool, workers: int | None) -> None:
+def write_meta(execution: Execution, root: Path, workers: int | None) -> None:
     "Write everything under `meta/` that describes the staged files."
     plan = execution.plan
     splits = split_ranges([one.episode.split for one in plan.episodes])
-    write_jsonl(root / layout.PROVENANCE, _provenance(execution, in_place))
+    _write_lines(plan, root, layout.PROVENANCE, _provenance(execution))
     _write_episodes(execution, root, with_split=splits is None)
     _write_labels(plan, root)
     if plan.dataset.modality is not None:

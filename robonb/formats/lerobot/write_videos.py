@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ...core.errors import OutputError, located
+from ...core.staging import link_or_copy
 from ...data.camera_stats import CameraStats, measure_camera
 from ...data.episode import Episode
 from ...media.cameras import VideoClip
@@ -112,6 +113,7 @@ class JoinTask:
     clips: tuple[VideoClip, ...]
     fps: float
     whole_file: bool  # known to need no change, so it is not indexed again
+    link: bool = False  # and it lies in the folder that the output replaces
     suffix: ClassVar[str] = ".mp4"
 
     @property
@@ -123,7 +125,9 @@ class JoinTask:
         return sum(map(len, self.clips))
 
     def run(self, path: Path) -> None:
-        if self.whole_file:
+        if self.link:
+            link_or_copy(self.clips[0].path, path)
+        elif self.whole_file:
             shutil.copyfile(self.clips[0].path, path)
         else:
             join([(clip.index, clip.frames[0]) for clip in self.clips], path, frame_rate(self.fps))
