@@ -6,6 +6,9 @@ import sys
 for name in sys.argv[1:] or [
     "clean",
     "edit",
+    "columns",
+    "pixels",
+    "append",
     "inspecting",
     "droid",
     "oxe",

@@ -44,14 +44,13 @@ def timed(side, job):
     return list(map(float, printed.split()[-2:]))
 
 
+def compare(job, repeats=5):
+    runs = [[timed(side, job) for side in ("robonb", "lerobot")] for _ in range(repeats)]
+    (wall, cpu), (their_wall, their_cpu) = np.median(runs, axis=0)
+    row(f"Edit: {job}", f"{wall:.2f} s", f"{their_wall:.2f} s; {their_cpu / cpu:.1f}x in CPU time", their_wall / wall)
+
+
 if __name__ == "__main__":
     prepare()
     for job in sys.argv[1:] or ["merge", "delete", "split", "v2.1 to v3.0", "trim"]:
-        runs = [[timed(side, job) for side in ("robonb", "lerobot")] for _ in range(1 if job == "trim" else 5)]
-        (wall, cpu), (their_wall, their_cpu) = np.median(runs, axis=0)
-        row(
-            f"Edit: {job}",
-            f"{wall:.2f} s",
-            f"{their_wall:.2f} s; {their_cpu / cpu:.1f}x in CPU time",
-            their_wall / wall,
-        )
+        compare(job, 1 if job == "trim" else 5)
