@@ -10,7 +10,9 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from helpers import (
@@ -32,6 +34,7 @@ from test_interrupted import FINISHED, ended, start
 
 import robonb as rb
 from robonb.demo.numbered import CAMERA, numbered_dataset
+from robonb.formats.lerobot.metadata import read_episode_stats
 
 BIG, TODAY = numbers_of([12, 20, 16]), numbers_of([9, 7], 5000)
 
@@ -156,6 +159,25 @@ def test_a_dataset_that_was_changed_by_hand_is_mended(tmp_path, version):
     assert_holds(big, BIG + TODAY)
     assert_reads_alike(big, merged)
     assert videos < inodes(big)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_an_added_episode_without_a_finite_value_borrows_statistics_as_in_a_merge(tmp_path, version):
+    big = written(tmp_path / "big", version, lengths=[4], columns=[{"force": np.arange(4.0)}])
+    today = numbered_dataset(tmp_path / "today", [3], first=5000, columns=[{"force": np.full(3, np.nan)}])
+    merged = rb.convert([big, today], tmp_path / "merged").output_path
+    rb.convert([big, today], in_place=True)
+    assert dict(read_episode_stats(big, version, ["force"]))[1]["force"]["mean"] == [1.5]
+    assert read_meta(big, "stats") == read_meta(merged, "stats")
+
+
+def test_a_kept_file_that_is_copied_wrongly_stops_the_swap(tmp_path, monkeypatch):
+    big, today = written(tmp_path / "big", "v2.1"), recorded_today(tmp_path)
+    before = contents(big)
+    monkeypatch.setattr(os, "link", lambda source, target: shutil.copyfile(max(Path(source).parent.iterdir()), target))
+    with pytest.raises(rb.OutputError, match="differs from"):
+        rb.convert([big, today], in_place=True)
+    assert contents(big) == before
 
 
 @pytest.mark.parametrize("version", VERSIONS)

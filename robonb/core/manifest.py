@@ -6,8 +6,9 @@ __all__ = ['MANIFEST', 'write_manifest', 'read_manifest', 'unchanged_files']
 # %% ../../nbs/lib/core/manifest.ipynb #c16e63fb
 import json
 import os
+import stat
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -45,19 +46,20 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 # %% ../../nbs/lib/core/manifest.ipynb #ec9cd7d2
 def _is_unchanged(path: str, mark: object, recorded_ns: int) -> bool:
-    if os.path.islink(path) or not os.path.isfile(path):
+    try:
+        status = os.lstat(path)
+    except (OSError, ValueError):
         return False
-    status = os.stat(path)
-    if status.st_size > _WHOLE_BYTES and status.st_mtime_ns > recorded_ns:
+    if not stat.S_ISREG(status.st_mode) or (status.st_size > _WHOLE_BYTES and status.st_mtime_ns > recorded_ns):
         return False
     return os.access(path, os.R_OK) and _mark(path) == mark
 
 
-def unchanged_files(folder: Path) -> set[str]:
-    "The files in a folder that are still as robonb wrote them, and the manifest itself."
+def unchanged_files(folder: Path, among: Collection[str] | None = None) -> set[str]:
+    "The files in a folder, or those `among` some, that are still as robonb wrote them; and the manifest itself."
     manifest = read_manifest(folder)
     if not manifest:
         return set()
     recorded_ns = (folder / MANIFEST).stat().st_mtime_ns
-    marks = manifest["files"].items()
+    marks = [(name, mark) for name, mark in manifest["files"].items() if among is None or name in among]
     return {MANIFEST} | {name for name, mark in marks if _is_unchanged(os.path.join(folder, name), mark, recorded_ns)}

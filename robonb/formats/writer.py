@@ -16,7 +16,7 @@ from .. import __version__
 from ..core.cache import digest
 from ..core.context import Context, Options
 from ..core.errors import DamagedError, Note, OutputError, RobonbError, located
-from ..core.manifest import write_manifest
+from ..core.manifest import read_manifest, write_manifest
 from ..core.parameters import Count
 from ..core.staging import staging
 from ..core.storage import walk_files
@@ -82,6 +82,8 @@ class Outcome:
     notes: Sequence[Note]
     reencoded_frames: Sequence[int] | None  # by episode; None in a dry run
     needless: frozenset[str] = frozenset()  # in place: the source's files that hold nothing else
+    kept_episodes: int = 0  # how many of the first episodes an append left as they were
+    kept_files: Sequence[str] = ()  # and their files
 
 # %% ../../nbs/lib/formats/writer.ipynb #42c55a6f
 def _cut_to_video(episode: Episode) -> Episode:
@@ -230,6 +232,8 @@ class Writer(ABC, Generic[Found, Plan]):
                 survey.skipped += blamed
         verify(root, self.version, outcome, self.context)
         write_manifest(root, walk_files(root), request=self.destination.request, robonb=__version__)
+        if outcome.kept_files:
+            _require_same_files(root, self.destination.path, outcome.kept_files)
         return outcome
 
     def _results(
@@ -255,12 +259,30 @@ class Writer(ABC, Generic[Found, Plan]):
         return results
 
 # %% ../../nbs/lib/formats/writer.ipynb #a4f2f268
+def _require_whole(episodes: Iterable[Episode]) -> None:
+    for episode in episodes:
+        episode.table(["frame_index"])  # raises unless there is a row for each frame
+        for camera in episode.cameras:
+            if episode.camera(camera).available < len(episode):
+                raise episode.recording.damage("length-mismatch", f"{camera} lacks frames")
+
+
+def _require_same_files(root: Path, before: Path, names: Sequence[str]) -> None:
+    staged, stored = (read_manifest(folder).get("files", {}) for folder in (root, before))
+    for name in names:
+        if name not in staged or staged[name] != stored.get(name):
+            raise OutputError(f"The staged {name} differs from the one in {before}, which is left as it was.")
+
+
 def verify(root: Path, version: str, outcome: Outcome, context: Context) -> None:
     "Raise unless the files in `root` hold what was meant."
     format, failure = written_format(version), f"The dataset staged in {root} does not read back as planned"
     try:
         staged = loaded(format.reader)(root, context, **format.everything)
-        staged.origins[0].require_complete()
+        if outcome.kept_episodes:
+            _require_whole(staged.members[outcome.kept_episodes :])
+        else:
+            staged.origins[0].require_complete()
     except DamagedError as error:
         raise OutputError(f"{failure}: {error}. The sources are unchanged.") from None
     same_lengths = is_lazy(staged) or list(map(len, staged)) == list(map(len, outcome.episodes))

@@ -4,18 +4,22 @@
 __all__ = ['kept_episodes']
 
 # %% ../../../nbs/lib/formats/lerobot/append.ipynb #8bd1ef16
+import os
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import cast
 
 from ... import __version__
+from ...core.errors import DamagedError
 from ...core.manifest import read_manifest, unchanged_files
 from ...data.dataset import Dataset
+from ...data.episode import Episode
 from ...data.numbering import UsedLabels, label_columns
 from .locate import POINTER_KEY
 from .read import LeRobotOrigin
-from .survey import Footage, Surveyed, survey
-from ...media.cameras import video_info
+from .survey import Footage, Surveyed
+from .write_tables import column_types, non_finite_columns
+from ...media.cameras import VideoClip, video_info
+from ...media.index import open_video, stream_format
 
 # %% ../../../nbs/lib/formats/lerobot/append.ipynb #585c2976
 def _only_adds(dataset: Dataset, origin: LeRobotOrigin) -> bool:
@@ -31,22 +35,31 @@ def _only_adds(dataset: Dataset, origin: LeRobotOrigin) -> bool:
     pairs = zip(dataset, origin.recordings, strict=False)
     return all(episode.recording is recording and not episode.changed() for episode, recording in pairs)
 
-
+# %% ../../../nbs/lib/formats/lerobot/append.ipynb #2c1382bf
 def _is_as_written(origin: LeRobotOrigin) -> bool:
     "Whether a rewrite would find nothing to mend. Another release of robonb might."
     manifest = read_manifest(origin.root)
     if origin.notes or manifest.get("robonb") != __version__:
         return False
-    doubtful = origin.own_files() - unchanged_files(origin.root)
-    return not any(name in manifest["files"] or (origin.root / name).exists() for name in doubtful)
+    written = {name for name in manifest["files"] if name.startswith(("data/", "videos/", "meta/"))}
+    metadata = {os.path.relpath(path, origin.root) for path, state in origin.watch.states.items() if state}
+    return written | metadata <= unchanged_files(origin.root, written)
 
-# %% ../../../nbs/lib/formats/lerobot/append.ipynb #2c1382bf
-def _usual_footage(first: Surveyed) -> dict[str, Footage]:
-    footage = {}
-    for camera, found in first.footage.items():
-        all_have_audio = bool(video_info(first.episode.features[camera]).get("has_audio"))
-        footage[camera] = replace(found, has_audio=all_have_audio)
-    return footage
+
+def _is_finite(episode: Episode) -> bool:
+    try:
+        table = episode.table()
+    except DamagedError:  # the survey reports it
+        return True
+    return not non_finite_columns({name: table[name] for name in table.column_names}, column_types(episode.features))
+
+# %% ../../../nbs/lib/formats/lerobot/append.ipynb #ab906cfc
+def _usual_footage(origin: LeRobotOrigin, camera: str) -> Footage:
+    [path] = origin.videos[camera].paths(origin.entries[0])
+    with open_video(path) as stream:
+        format = stream_format(stream)
+    clip = VideoClip(path, (range(origin.recordings[0].length),))
+    return Footage(clip, format, has_audio=bool(video_info(origin.features[camera]).get("has_audio")))
 
 
 def kept_episodes(dataset: Dataset, version: str) -> list[Surveyed]:
@@ -54,8 +67,10 @@ def kept_episodes(dataset: Dataset, version: str) -> list[Surveyed]:
     origin = cast(LeRobotOrigin, dataset.origins[0])
     if origin.format != version or not _only_adds(dataset, origin) or not _is_as_written(origin):
         return []
+    if not all(map(_is_finite, dataset.members[len(origin.recordings) :])):
+        return []
     columns = label_columns(dataset.description, dataset.origins)
-    footage = _usual_footage(survey(dataset[0], columns))
+    footage = {camera: _usual_footage(origin, camera) for camera in origin.videos}
     every_text = {column: origin.labels[kind] for column, kind in columns.items()}
     no_text: Mapping[str, Mapping[int, str]] = {column: {} for column in columns}
     pointer_keys = list(filter(POINTER_KEY.match, origin.entries[0]))

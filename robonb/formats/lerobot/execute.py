@@ -19,8 +19,7 @@ from ...data.view_stats import kept_camera_stats, stats_shapes
 from .placement import Placement
 from .plan import Plan
 from .survey import Surveyed
-from .table import ColumnType
-from .write_tables import TablePart, TableTask, written_rows
+from .write_tables import TablePart, TableTask, column_types, written_rows
 from .write_videos import CutTask, EncodeTask, JoinTask, MeasureTask
 from ..write_result import place_of
 from ...media.cameras import VideoClip
@@ -127,10 +126,7 @@ class Execution:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.placement = plan, Placement(plan)
-        columns = {name: item for name, item in plan.features.items() if item["dtype"] != "video"}
-        self.types: dict[str, ColumnType] = {
-            name: (item["dtype"], tuple(item["shape"])) for name, item in columns.items()
-        }
+        self.types = column_types(plan.features)
         shapes = stats_shapes(plan.features, last_axis_only=plan.version == "v3.0")
         self.measured = {name: shape for name, shape in shapes.items() if name not in plan.unmeasured}
         self.written = [Written(place_of(one.episode), _kept_stats(plan, one)) for one in plan.episodes]

@@ -100,7 +100,7 @@ class Plan:
     @functools.cached_property
     def depth_cameras(self) -> set[str]:
         "The cameras whose pixels really have one channel, whatever they declare."
-        first, found = self.episodes[0].episode, set()
+        first, found = (self.episodes[self.kept :] or self.episodes)[0].episode, set()
         for camera in self.dataset.cameras:
             with suppress(DamagedError):
                 video = first.camera(camera).video

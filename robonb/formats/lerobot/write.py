@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from ...core.errors import Note, ParameterError, RobonbError
-from ...core.staging import link_in
+from ...core.staging import link_or_copy
 from ...core.tasks import Runner, move_in
 from ...data.columns import colour_cameras
 from ...data.dataset import Dataset
@@ -31,6 +31,10 @@ from ..writer import Keys, Outcome, Survey, Writer
 from ...media.pixel_options import PixelOptions
 
 # %% ../../../nbs/lib/formats/lerobot/write.ipynb #115701f1
+def _kept_files(execution: Execution) -> list[str]:
+    return [name.as_posix() for names in execution.placement.kept_files.values() for name in names]
+
+
 @dataclass(frozen=True)
 class LeRobotWriter(Writer[Surveyed, Plan]):
     "Writes v2.1 or v3.0."
@@ -61,19 +65,26 @@ class LeRobotWriter(Writer[Surveyed, Plan]):
         execution = Execution(plan)
         execution.run(runner)
         others = find_other_files(plan)
-        for name, source in others.carried.items():
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(source, root / name)  # with its mode, so that a private file stays private
+        self._carry(others, root)
         for name, schemas in others.scores.items():
             write_scores(plan, name, schemas, root)
         write_meta(execution, root, self.context.num_workers)
-        for names in execution.placement.kept_files.values():
-            link_in(names, self.destination.path, root)
+        kept = _kept_files(execution)
+        link_or_copy((f"{self.destination.path}/{name}", f"{root}/{name}") for name in kept)
         move_in(execution.placement.files, root)
         for name, source in others.carried.items():
             if not filecmp.cmp(source, root / name):
                 raise RobonbError(f"{source} changed while it was being copied. Run again.")
         return self._outcome(execution, others, [written.reencoded_frames for written in execution.written])
+
+    def _carry(self, others: OtherFiles, root: Path) -> None:
+        "Files keep their modes, so that a private one stays private."
+        for name, source in others.carried.items():
+            if source == self.destination.path / name:
+                link_or_copy([(source, root / name)], shutil.copy2)
+            else:
+                (root / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(source, root / name)
 
     def preview(self, plan: Plan) -> Outcome:
         execution = Execution(plan)
@@ -86,5 +97,11 @@ class LeRobotWriter(Writer[Surveyed, Plan]):
         needless = needless_in_place(execution, others) if self.options.in_place else set()
         needless |= {name for name, path in others.carried.items() if path == self.destination.path / name}
         return Outcome(
-            [one.episode for one in plan.episodes], plan.dataset.cameras, notes, reencoded, frozenset(needless)
+            episodes=[one.episode for one in plan.episodes],
+            cameras=plan.dataset.cameras,
+            notes=notes,
+            reencoded_frames=reencoded,
+            needless=frozenset(needless),
+            kept_episodes=plan.kept,
+            kept_files=_kept_files(execution),
         )

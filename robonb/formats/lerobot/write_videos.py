@@ -126,7 +126,7 @@ class JoinTask:
 
     def run(self, path: Path) -> None:
         if self.link:
-            link_or_copy(self.clips[0].path, path)
+            link_or_copy([(self.clips[0].path, path)])
         elif self.whole_file:
             shutil.copyfile(self.clips[0].path, path)
         else:
