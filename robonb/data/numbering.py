@@ -133,7 +133,8 @@ def numbered(episode: Episode, table: pa.Table, place: Place, fps: float | None)
     frames = np.arange(len(table))
     columns = {name: table[name] for name in table.column_names}
     for name, numbers in place.labels.items():
-        columns[name] = _renumbered(to_numpy(table[name]), numbers)
+        if any(old != new for old, new in numbers.items()):
+            columns[name] = _renumbered(to_numpy(table[name]), numbers)
     columns["frame_index"] = from_numpy(frames)
     columns["episode_index"] = from_numpy(np.full(len(frames), place.episode_index))
     columns["index"] = from_numpy(frames + place.first_index)

@@ -35,6 +35,7 @@ def timed(job, folder):
 
 def run(job, folder):
     import pandas  # noqa: F401  pyarrow would import it inside the timed part
+    from pydantic import TypeAdapter  # noqa: F401  and robonb this
 
     import robonb.formats.lerobot.write  # noqa: F401
 

@@ -13,6 +13,7 @@ PRESET, CRF, GOP = "ultrafast", 23, 2  # of x264, on both sides
 
 def robonb_jobs(work, output):
     import pandas  # noqa: F401  pyarrow would import it inside the timed part
+    from pydantic import TypeAdapter  # noqa: F401  and robonb this
 
     import robonb as rb
     import robonb.formats.lerobot.write

@@ -16,7 +16,7 @@ from ...core.errors import Note, raise_damage
 from ...core.tasks import Runner, Staged, Task
 from ...data.camera_stats import CameraStats
 from ...data.view_stats import kept_camera_stats, stats_shapes
-from .placement import Placement
+from .placement import Placement, fills_file
 from .plan import Plan
 from .survey import Surveyed
 from .write_tables import TablePart, TableTask, column_types, written_rows
@@ -190,15 +190,10 @@ class Execution:
         self._new_tables += staged[: len(tables)]
         return staged[len(tables) :]
 
-    def _is_whole_file(self, camera: str, group: Sequence[int]) -> bool:
-        if (group[0], camera) in self.placement.linked:
-            return True
-        first = self.plan.episodes[group[0]]
-        return len(group) == 1 and first.footage[camera].whole_file and self.plan.is_untouched(first, camera)
-
     def _note_lost_audio(self, camera: str, group: Sequence[int]) -> None:
-        for at in () if self._is_whole_file(camera, group) else group:
-            if self.plan.episodes[at].footage[camera].has_audio:
+        with_audio = [at for at in group if self.plan.episodes[at].footage[camera].has_audio]
+        if with_audio and not fills_file(self.plan, camera, group):
+            for at in with_audio:
                 self.written[at].lost_audio.add(camera)
 
     def _clip(self, at: int, camera: str) -> VideoClip:
@@ -217,4 +212,7 @@ class Execution:
                     continue
                 clips = tuple(self._clip(at, camera) for at in group)
                 link = (group[0], camera) in self.placement.linked
-                yield JoinTask(clips, self.plan.fps, self._is_whole_file(camera, group), link), (camera, number, group)
+                yield (
+                    JoinTask(clips, self.plan.fps, fills_file(self.plan, camera, group), link),
+                    (camera, number, group),
+                )

@@ -110,8 +110,16 @@ class Plan:
 
     def target(self, one: Surveyed, camera: str) -> VideoFormat:
         "The format in which a clip is written: its own, unless that would mix codecs in a camera."
-        own, usual = one.footage[camera].format, self.video_formats[camera]
-        return own if own and own.codec == usual.codec and self._new_format(camera, own) == own else usual
+        return self._targets[camera, one.footage[camera].format]
+
+    @functools.cached_property
+    def _targets(self) -> dict[tuple[str, VideoFormat | None], VideoFormat]:
+        targets = {}
+        for camera, usual in self.video_formats.items():
+            for own in {one.footage[camera].format for one in self.episodes}:
+                stays = own and own.codec == usual.codec and self._new_format(camera, own) == own
+                targets[camera, own] = own if own and stays else usual
+        return targets
 
     def tuning(self, camera: str) -> tuple[tuple[str, str], ...]:
         "The user's options for a camera's encoder. Depth stays without loss."
