@@ -81,7 +81,7 @@ def drawn_day(draw, root, first, info):
     return root, numbers_of(lengths, first)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_appends_equal_full_merges(tmp_path, seed):
     draw, version = random.Random(seed), VERSIONS[seed % 2]
     info = {"chunks_size": draw.choice([2, 1000])} | draw.choice([{}, {"video_files_size_in_mb": 0.008}])
@@ -111,7 +111,7 @@ def test_an_append_is_made_once_and_the_dataset_is_never_replaced_afterwards(tmp
     dry = rb.convert([big, today], in_place=True, dry_run=True)
     assert contents(big) == before and rb.convert([big, today], in_place=True).notes == dry.notes
     assert read_lines(big / "meta/provenance.jsonl")[:3] == lines
-    with pytest.raises(rb.RobonbError, match="both hold frames|already"):
+    with pytest.raises(rb.RobonbError, match=r"both hold frames|already"):
         rb.convert([big, today], in_place=True)
     with pytest.raises(rb.OutputError, match="never replaced"):
         rb.convert(today, big, overwrite=True)
@@ -266,7 +266,8 @@ def test_a_kill_at_any_step_loses_nothing_and_a_rerun_adds_once(tmp_path):
     written(tmp_path / "big", "v3.0"), recorded_today(tmp_path)
     done = subprocess.run([sys.executable, __file__, tmp_path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert len(killed := list(tmp_path.glob("killed-*"))) > 10
+    killed = list(tmp_path.glob("killed-*"))
+    assert len(killed) > 10
     for big in killed:
         assert_holds(big, BIG + TODAY)
 

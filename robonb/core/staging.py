@@ -74,7 +74,8 @@ def link_or_copy(
     "Give each file of the folder that is being replaced a second name in the stage."
     is_linkable_folder = functools.cache(_is_linkable_folder)
     make_folder = functools.cache(functools.partial(os.makedirs, exist_ok=True))
-    for source, target in (map(os.fspath, pair) for pair in files):
+    for pair in files:
+        source, target = os.fspath(pair[0]), os.fspath(pair[1])
         stop_if_asked()
         make_folder(os.path.dirname(target))
         if is_linkable_folder(os.path.dirname(source)) and _is_linkable(source):
