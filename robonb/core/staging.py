@@ -52,7 +52,7 @@ def _sync(*paths: Path) -> None:
 def delete_only(root: Path, expendable: Collection[str]) -> None:
     "Delete the named files, and the folders that are then empty."
     for name in set(walk_files(root)).intersection(expendable):  # never through a link to a folder
-        os.unlink(os.path.join(root, name))
+        (root / name).unlink()
     for parent, _, _ in os.walk(root, topdown=False):
         with suppress(OSError):  # folders that still hold something stay
             os.rmdir(parent)
