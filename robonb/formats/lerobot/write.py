@@ -12,11 +12,13 @@ from functools import partial
 from pathlib import Path
 
 from ...core.errors import Note, ParameterError, RobonbError
+from ...core.staging import link_or_copy
 from ...core.tasks import Runner, move_in
 from ...data.columns import colour_cameras
 from ...data.dataset import Dataset
 from ...data.episode import Episode
 from ...data.numbering import label_columns
+from .append import kept_episodes
 from .execute import Execution
 from .other_files import OtherFiles, find_other_files
 from .plan import Plan, plan_notes
@@ -26,8 +28,13 @@ from .shaping import as_lerobot, with_video
 from .survey import Surveyed, survey
 from .write_meta import meta_notes, write_meta
 from ..writer import Keys, Outcome, Survey, Writer
+from ...media.pixel_options import PixelOptions
 
 # %% ../../../nbs/lib/formats/lerobot/write.ipynb #115701f1
+def _kept_files(execution: Execution) -> list[str]:
+    return [name.as_posix() for names in execution.placement.kept_files.values() for name in names]
+
+
 @dataclass(frozen=True)
 class LeRobotWriter(Writer[Surveyed, Plan]):
     "Writes v2.1 or v3.0."
@@ -44,25 +51,40 @@ class LeRobotWriter(Writer[Surveyed, Plan]):
         columns = label_columns(dataset.description, dataset.origins)
         return partial(survey, columns=columns, every_column=self.options.skip_broken)
 
+    def known(self, dataset: Dataset) -> list[Surveyed]:
+        if not self.options.in_place or self.options.pixels != PixelOptions():
+            return []
+        return kept_episodes(dataset, self.version)
+
     def plan(self, survey: Survey[Surveyed]) -> Plan:
         damaged = [*survey.shortened, *(one.episode for one in survey.skipped)]
-        return Plan(survey.dataset, self.version, [found for _, found in survey.fit], self.options.pixels, damaged)
+        episodes = [found for _, found in survey.fit]
+        return Plan(survey.dataset, self.version, episodes, self.options.pixels, damaged, self.options.in_place)
 
     def execute(self, plan: Plan, runner: Runner, root: Path) -> Outcome:
         execution = Execution(plan)
         execution.run(runner)
         others = find_other_files(plan)
-        for name, source in others.carried.items():
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(source, root / name)  # with its mode, so that a private file stays private
+        self._carry(others, root)
         for name, schemas in others.scores.items():
             write_scores(plan, name, schemas, root)
-        write_meta(execution, root, self.options.in_place, self.context.num_workers)
+        write_meta(execution, root, self.context.num_workers)
+        kept = _kept_files(execution)
+        link_or_copy((f"{self.destination.path}/{name}", f"{root}/{name}") for name in kept)
         move_in(execution.placement.files, root)
         for name, source in others.carried.items():
             if not filecmp.cmp(source, root / name):
                 raise RobonbError(f"{source} changed while it was being copied. Run again.")
         return self._outcome(execution, others, [written.reencoded_frames for written in execution.written])
+
+    def _carry(self, others: OtherFiles, root: Path) -> None:
+        "Files keep their modes, so that a private one stays private."
+        for name, source in others.carried.items():
+            if source == self.destination.path / name:
+                link_or_copy([(source, root / name)], shutil.copy2)
+            else:
+                (root / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(source, root / name)
 
     def preview(self, plan: Plan) -> Outcome:
         execution = Execution(plan)
@@ -75,5 +97,11 @@ class LeRobotWriter(Writer[Surveyed, Plan]):
         needless = needless_in_place(execution, others) if self.options.in_place else set()
         needless |= {name for name, path in others.carried.items() if path == self.destination.path / name}
         return Outcome(
-            [one.episode for one in plan.episodes], plan.dataset.cameras, notes, reencoded, frozenset(needless)
+            episodes=[one.episode for one in plan.episodes],
+            cameras=plan.dataset.cameras,
+            notes=notes,
+            reencoded_frames=reencoded,
+            needless=frozenset(needless),
+            kept_episodes=plan.kept,
+            kept_files=_kept_files(execution),
         )
