@@ -18,7 +18,8 @@ from ...core.storage import read_json, read_jsonl, reading
 from ...data.columns import CAMERA_DTYPES, NUMERIC_DTYPES, picture_shape
 from ..check_codes import Defect
 from . import layout
-from .metadata import read_splits, stored_entries
+from .extras import read_splits
+from .metadata import stored_entries
 from .read import LeRobotOrigin
 
 _READ_BY_V2 = ("timestamp", "episode_index", "task_index")  # lerobot 0.3.3 never looks at the other bookkeeping

@@ -10,11 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 from PIL import Image
 
 from ...core.errors import Note
-from ...core.storage import reading
+from ...core.storage import raise_if_shortage, reading
 from robonb.data.columns import (
     BOOKKEEPING,
     CAMERA_DTYPES,
@@ -26,6 +25,7 @@ from robonb.data.columns import (
     unnest,
     with_picture_size,
 )
+from .parquet import open_parquet
 from .table import PANDAS_INDEX
 from ...media.cameras import video_info
 from ...media.index import VideoFormat
@@ -33,9 +33,13 @@ from ...media.index import VideoFormat
 Corrected = tuple[dict[str, Feature], list[Note]]
 
 # %% ../../../nbs/lib/formats/lerobot/features.ipynb #71499ca0
+def _holds_pictures(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_struct(kind) and "bytes" in kind.names)
+
+
 def first_rows(path: Path) -> pa.RecordBatch:
     "Enough rows of a file to tell how its columns are stored."
-    with reading(path, pa.ArrowException, StopIteration), pq.ParquetFile(path, buffer_size=2**16) as file:
+    with reading(path, pa.ArrowException, StopIteration), open_parquet(path, buffer_size=2**16) as file:
         if len(set(file.schema_arrow.names)) < len(file.schema_arrow.names):
             raise ValueError("two columns have the same name")
         return next(file.iter_batches(batch_size=64, use_threads=False))
@@ -47,20 +51,21 @@ def _declared_shape(feature: Feature) -> list[int]:
     return [size if isinstance(size, int) and size > 0 else -1 for size in sizes] or [1]
 
 # %% ../../../nbs/lib/formats/lerobot/features.ipynb #8c37a898
-def _as_stored(declared: Feature, column: pa.Array) -> Feature:
+def _as_stored(name: str, declared: Feature, column: pa.Array) -> Feature:
     "The declaration of a table column, made to fit the column."
     values, found = unnest(column)
     found = tuple(size or -1 for size in found)  # lists that are empty here may not be elsewhere
     shape, kind = _declared_shape(declared), values.type
     if declared.get("dtype") == "language":
         return {**declared, "shape": shape}
-    is_picture = pa.types.is_struct(kind) and "bytes" in kind.names
+    is_picture = _holds_pictures(kind)
     if is_picture or (declared.get("dtype") == "image" and not found):
         feature = {**declared, "dtype": "image", "shape": shape}
         data = plain(column).field("bytes")[0].as_py() if is_picture else None
         try:
             width, height = Image.open(io.BytesIO(data or b"")).size
-        except OSError:  # reported with its episode, once the frames are read
+        except OSError as error:  # damage is reported with its episode, once the frames are read
+            raise_if_shortage(Path(name), error)
             return feature
         return with_picture_size(feature, height, width)
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
@@ -82,10 +87,14 @@ def correct_columns(declared: Features, rows: pa.RecordBatch | None) -> Correcte
     features: dict[str, Feature] = {}
     has_index = rows is not None and len(stored) < rows.num_columns
     notes = [Note("undeclared-column", "A leftover pandas index is ignored")] if has_index else []
+    for name in (name for name in declared if declared[name].get("dtype") == "video"):
+        if rows is not None and name in stored and not _holds_pictures(rows[name].type):
+            stored.remove(name)
+            notes.append(Note("video-column", "A column that only points into a camera's video is left out", name))
     for name in dict.fromkeys([*declared, *stored, *BOOKKEEPING]):
         before: Feature = declared.get(name, {})
         if rows is not None and name in stored:
-            features[name] = _as_stored(before, rows[name])
+            features[name] = _as_stored(name, before, rows[name])
         elif before.get("dtype") in CAMERA_DTYPES or name in stored:  # a camera without a column can only be a video
             features[name] = {
                 **before,

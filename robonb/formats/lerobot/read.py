@@ -18,28 +18,35 @@ import pyarrow as pa
 from ...core.context import LOCAL, Context
 from ...core.errors import DamagedError, Note, located
 from ...core.remote import fetch
-from ...core.storage import is_placeholder, read_jsonl, reading
+from ...core.storage import is_placeholder, reading
 from ...data.columns import BOOKKEEPING, Feature, camera_names, picture_shape, to_numpy
 from ...data.dataset import Dataset, stored_dataset
 from ...data.source import Origin, Recording
 from . import layout
+from .extras import read_discarded, read_modality, read_provenance, read_splits, unread_keys
+from .interrupted import ImageFiles, find_interruption, loose_frames
 from .locate import POINTER_KEY, DataFiles, VideoFiles
 from robonb.formats.lerobot.metadata import (
     episode_tables,
+    finished_tables,
     read_entries,
     read_episode_stats,
     read_info,
     read_labels,
-    read_modality,
-    read_splits,
     stored_version,
 )
-from .pairing import pair_frames, same_rate
-from .parquet import parquet_outline
-from .reconcile import cameras_never_recorded, disorder, stored_camera, stored_columns
+from .pairing import is_nearly_whole, pair_frames, same_rate
+from .parquet import is_unfinished, parquet_outline
+from robonb.formats.lerobot.reconcile import (
+    cameras_never_recorded,
+    correct_lengths,
+    disorder,
+    stored_camera,
+    stored_columns,
+)
 from .table import ImageColumn, StoredTable
 from ..provenance import history_of
-from ...media.cameras import DepthScale, FrameSource, VideoClip
+from ...media.cameras import CutShort, DepthScale, FrameSource, VideoClip
 from ...media.images import ImageList
 from ...media.index import VideoIndex, index_video
 from ...media.mp4 import frame_count
@@ -58,34 +65,19 @@ class LeRobotOrigin(Origin):
     features: dict[str, Feature]
     recordings: list["LeRobotRecording"]
 
-    def __init__(self, root: Path, with_modality: bool = True) -> None:
+    def __init__(self, root: Path) -> None:
         fetch([root / "meta"], quietly=True)
         watched = [root / name for name in _WATCHED] + episode_tables(root)
-        super().__init__(root, watched, (root, with_modality))
-        self.name = root.name
+        super().__init__(root, watched, (root,))
+        self.name, self.notes = root.name, list[Note]()
         self.info = read_info(root)
         self.fps = self.info["fps"]
         self.format = stored_version(root, self.info.get("codebase_version"))
-        stored = read_labels(root, self.format)
-        self.labels = {kind: {at: text for at, (text, _) in rows.items()} for kind, rows in stored.items()}
-        self.label_extras = {
-            kind: {at: more for at, (_, more) in rows.items() if more} for kind, rows in stored.items()
-        }
         self.declared_dtypes = {name: feature.get("dtype") for name, feature in self.info["features"].items()}
-        self.modality = read_modality(root) if with_modality else None
-        self.listed = read_entries(root, self.format)
-        self.entries = [entry for entry in self.listed if entry["length"]]
-        self.data = DataFiles(root, self.info, self.entries)
-        self.features, self.notes = stored_columns(self.info["features"], self.data)
-        cameras = [name for name, feature in self.features.items() if feature["dtype"] == "video"]
-        self.videos = {camera: VideoFiles(root, self.info, self.entries, camera) for camera in cameras}
-        self.notes += [note for files in (self.data, *self.videos.values()) for note in files.notes]
-        for camera in cameras_never_recorded(self.features, self.videos, self.modality):
-            del self.videos[camera], self.features[camera]
-            self.notes.append(Note("absent-camera", "A declared camera has no files and is left out", camera))
-        for camera, files in self.videos.items():
-            self.features[camera], notes = stored_camera(self.features[camera], files)
-            self.notes += notes
+        self._read_labels()
+        self._read_modality()
+        self._read_episodes()
+        self._read_features()
         self.notes += disorder(self.info, self.format, self.listed, len(self.labels["task"]))
         self.types = {
             name: (item["dtype"], tuple(item["shape"]))
@@ -93,6 +85,52 @@ class LeRobotOrigin(Origin):
             if name not in self.videos
         }
         self.recordings = _recordings(self)
+
+    def _read_labels(self) -> None:
+        self.label_tables = read_labels(self.root, self.format)
+        self.labels = {kind: table.texts for kind, table in self.label_tables.items()}
+        self.label_extras = {kind: table.extras for kind, table in self.label_tables.items()}
+        for number in self.label_tables["task"].unsure:
+            text = "Where a task has no text or several, the episode's own list of tasks decides"
+            self.notes.append(Note("unsure-task", text, f"task {number}"))
+
+    def _read_modality(self) -> None:
+        try:
+            self.modality = read_modality(self.root)
+        except DamagedError as error:
+            self.notes.append(Note("bad-modality", f"modality.json is not used: {error.cause}"))
+
+    def _read_episodes(self) -> None:
+        self.listed, self.interruption = read_entries(self.root, self.format), None
+        if self.format == "v3.0":
+            self.notes += correct_lengths(self.root, self.info, self.listed)
+            self.interruption = find_interruption(self.root, self.info, self.listed, self.labels["task"])
+            _require_episodes_table(self)
+        if self.interruption:
+            self.listed += self.interruption.recovered
+            self.notes.append(Note("interrupted-recording", self.interruption.outcome))
+        self.entries = [entry for entry in self.listed if entry["length"]]
+
+    def _read_features(self) -> None:
+        self.data = DataFiles(self.root, self.info, self.entries)
+        self.features, notes = stored_columns(self.info["features"], self.data)
+        cameras = [name for name, feature in self.features.items() if feature["dtype"] == "video"]
+        self.videos = {camera: VideoFiles(self.root, self.info, self.entries, camera) for camera in cameras}
+        self.notes += notes + [note for files in (self.data, *self.videos.values()) for note in files.notes]
+        for camera in cameras_never_recorded(self.features, self.videos, self.modality):
+            del self.videos[camera], self.features[camera]
+            self.notes.append(Note("absent-camera", "A declared camera has no files and is left out", camera))
+        for camera, files in self.videos.items():
+            self.features[camera], notes = stored_camera(self.features[camera], files)
+            self.notes += notes
+
+    @functools.cached_property
+    def declared_videos(self) -> set[str]:
+        return {name for name, dtype in self.declared_dtypes.items() if dtype == "video"}
+
+    @functools.cached_property
+    def has_loose_frames(self) -> bool:
+        return (self.root / "images").is_dir()
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -111,9 +149,8 @@ class LeRobotOrigin(Origin):
             return {}
 
     @functools.cached_property
-    def provenance(self) -> dict[Any, dict[str, Any]]:
-        path = self.root / layout.PROVENANCE
-        return {line.pop("episode_index", None): line for line in read_jsonl(path)} if path.exists() else {}
+    def provenance(self) -> tuple[dict[int, dict[str, Any]], dict[int, list[str]]]:
+        return read_provenance(self.root, [entry["episode_index"] for entry in self.entries])
 
     @functools.cached_property
     def task_numbers(self) -> dict[str, int]:
@@ -125,10 +162,12 @@ class LeRobotOrigin(Origin):
             paths |= {path for entries in files.sharing.values() for path in files.paths(entries[0])}
         for entry in self.entries if self.data.template.packed else ():
             paths |= {path for path, _ in self.data.found_by_number.get(entry["episode_index"], [])}
-        names = {layout.INFO, layout.MODALITY, layout.STATS, layout.PROVENANCE, layout.TASKS_JSONL}
+        names = {layout.INFO, layout.STATS, layout.PROVENANCE, layout.TASKS_JSONL}
+        if self.modality is not None:
+            names.add(layout.MODALITY)
         names |= set(layout.LABEL_TABLES.values())
         if self.format == "v3.0":
-            paths |= set(episode_tables(self.root))
+            paths |= set(finished_tables(self.root))
         else:
             names |= {layout.EPISODES_JSONL, layout.EPISODE_STATS}
         return names | {path.relative_to(self.root).as_posix() for path in paths}
@@ -142,6 +181,8 @@ class LeRobotOrigin(Origin):
                     raise DamagedError("length-mismatch", path, f"it holds {found} frames where {expected} belong")
 
     def holds_unlisted_rows(self) -> bool:
+        if self.interruption and self.interruption.lost:
+            return True
         listed = {entry["episode_index"] for entry in self.entries}
         return self.data.template.packed and not listed.issuperset(self.data.found_by_number)
 
@@ -162,14 +203,16 @@ class LeRobotRecording(Recording):
         return self.stored_table().read(columns)
 
     def labels(self, kind: str) -> Mapping[int, str]:
+        if kind == "task":
+            return self.origin.label_tables[kind].as_listed(self.tasks)
         return self.origin.labels.get(kind, {})
 
     def row_bytes(self) -> float:
         return self.stored_table().row_bytes()
 
     def require_writable(self, cameras: Collection[str]) -> None:
-        self.stored_table().require_sound()
-        for name in (name for name in cameras if name in self.origin.videos):
+        self.stored_table().require_sound(self.origin.declared_videos)
+        for name in (name for name in cameras if name in self.origin.videos and not self.unencoded_frames(name)):
             with located(self.episode_index, name):
                 self._require_true_rate(index_video(self.origin.videos[name].window(self.entry)[0]))
 
@@ -197,6 +240,33 @@ class LeRobotRecording(Recording):
         if name not in self.origin.videos:
             table = self.stored_table()
             return ImageList(table.path, ImageColumn(table, name), (range(self.length),), bool(depth))
+        if files := self.unencoded_frames(name):
+            return self._for_each_row(
+                name, files[0].parent, ImageList(files[0].parent, ImageFiles(files), (range(len(files)),))
+            )
+        clip = self._clip(name, depth)
+        return self._for_each_row(name, clip.path, clip)
+
+    def unencoded_frames(self, camera: str) -> tuple[Path, ...]:
+        "The PNG files that stand in for a video that the recorder never finished."
+        origin = self.origin
+        if not origin.has_loose_frames or DepthScale.of(origin.features[camera]):
+            return ()
+        files = loose_frames(origin.root, camera, self.episode_index)[: self.length]
+        if not is_nearly_whole(len(files), self.length):
+            return ()
+        with suppress(DamagedError):
+            if len(self._clip(camera, None)) >= len(files):
+                return ()
+        return tuple(files)
+
+    def _for_each_row(self, camera: str, path: Path, recorded: FrameSource) -> FrameSource:
+        if len(recorded) == self.length:
+            return recorded
+        cause = f"the video has {len(recorded)} frames for {self.length} rows"
+        return CutShort(recorded, self.length, DamagedError("short-video", path, cause, self.episode_index, camera))
+
+    def _clip(self, name: str, depth: DepthScale | None) -> VideoClip:
         path, window = self.origin.videos[name].window(self.entry)
         index, (height, width) = index_video(path), picture_shape(self.origin.features[name])[:2]
         if (index.format.height, index.format.width) != (height, width):
@@ -213,27 +283,38 @@ class LeRobotRecording(Recording):
         return self.origin.stored_camera_stats.get(self.episode_index, {}).get(name)
 
     def history(self) -> list[dict[str, Any]]:
-        return history_of(self.origin.provenance.get(self.episode_index, {}))
+        origin, number = self.origin, self.episode_index
+        lines, unread = origin.provenance
+        if number not in unread:
+            return history_of(lines.get(number, {}))
+        as_recorded = {"source": origin.name, "source_fingerprint": origin.fingerprint, "source_episode": number}
+        line = lines.get(number, as_recorded | {"frames": [[0, self.length]]})
+        return history_of(line | {"unread_lines": unread[number]})
 
     def files(self, cameras: Collection[str] | None = None) -> list[Path]:
-        videos = [files for camera, files in self.origin.videos.items() if cameras is None or camera in cameras]
-        paths = [path for files in (self.origin.data, *videos) for path in files.paths(self.entry)]
+        paths = list(self.origin.data.paths(self.entry))
+        for camera, files in self.origin.videos.items():
+            if cameras is None or camera in cameras:
+                paths += self.unencoded_frames(camera) or files.paths(self.entry)
         if not any(map(is_placeholder, paths)):  # the rows may be elsewhere, but it takes reading to know
             with suppress(DamagedError):
                 paths.append(self.stored_table().path)
         return paths
 
 # %% ../../../nbs/lib/formats/lerobot/read.ipynb #90ff5cb1
-def _discarded(origin: LeRobotOrigin) -> set[int]:
-    numbers = origin.info.get("discarded_episode_indices") or []
-    if not isinstance(numbers, list) or not all(str(number).strip().isdecimal() for number in numbers):
-        cause = f"discarded_episode_indices must be a list of episode numbers, not {numbers!r:.60}"
-        raise DamagedError("bad-metadata", origin.root / layout.INFO, cause)
-    return set(map(int, numbers))
+def _require_episodes_table(origin: LeRobotOrigin) -> None:
+    "Raise if the v3.0 table is missing or unfinished, and the rows do not make up for it."
+    found, tables = origin.interruption, episode_tables(origin.root)
+    if found and not origin.listed and not found.recovered:
+        raise DamagedError("lost-episodes", found.path, found.outcome)
+    if not found and not tables:
+        raise DamagedError("missing-file", origin.root / layout.EPISODES_FOLDER, "the table of episodes is missing")
+    if not found and is_unfinished(tables[-1]):
+        parquet_outline(tables[-1])  # says what is wrong with it
 
 
 def _recordings(origin: LeRobotOrigin) -> list[LeRobotRecording]:
-    discarded = _discarded(origin)
+    discarded, _ = read_discarded(origin.info)
     splits = sorted(read_splits(origin.info).items(), key=lambda split: len(split[1]))
     keys = {key for entry in origin.entries for key in entry} - {"episode_index", "length", "tasks", "split"}
     other_keys = {key for key in keys if not POINTER_KEY.match(key)}
@@ -249,9 +330,12 @@ def _recordings(origin: LeRobotOrigin) -> list[LeRobotRecording]:
     return recordings
 
 
-def open_lerobot(root: Path, context: Context = LOCAL, with_modality: bool = True) -> Dataset:
+def open_lerobot(root: Path, context: Context = LOCAL) -> Dataset:
     "The LeRobot dataset in a folder."
-    origin = LeRobotOrigin(root, with_modality)
+    origin = LeRobotOrigin(root)
     info = {key: value for key, value in origin.info.items() if key not in _DERIVED_KEYS}
+    for key in unread_keys(origin.info):
+        info[f"unread_{key}"] = origin.info[key]
+        info.pop(key, None)
     notes = [replace(note, place=f"{root.name} {note.place}".strip()) for note in origin.notes]
     return stored_dataset(origin, info, notes)
