@@ -5,15 +5,18 @@ import shutil
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from helpers import CAMERA, CODECS, VERSIONS, editing, editing_episodes, read_meta, table_path, video_path
+from helpers import CAMERA, CODECS, VERSIONS, editing, read_meta, table_path, video_path
 from test_reading import (
     LENGTHS,
     NUMBERS,
     READABLE,
     VIDEO,
+    episodes_with,
     episodes_without,
     feature_with,
     info_with,
+    leave_as_pngs,
+    lines_with,
     one_table_with,
     shift_window,
     tables_with,
@@ -45,14 +48,6 @@ def codes(result):
 
 def column_with(name, change):
     return tables_with(lambda columns: columns.update({name: change(columns[name].to_numpy())}))
-
-
-def episodes_with(**changes):
-    def change(root):
-        with editing_episodes(root) as columns:
-            columns |= changes
-
-    return change
 
 
 def info_without(key):
@@ -138,6 +133,12 @@ def remove_rows_only(root):
         lines[0]["length"] = 5
 
 
+def annotation_without_text(root):
+    name = "annotation.human.validity"
+    tables_with(lambda columns: columns.update({name: (columns["episode_index"].to_numpy() == 1) * 7}))(root)
+    feature_with(name, dtype="int64", shape=[1], names=None)(root)
+
+
 def files_out_of_order(root):
     rows = pq.read_table(root / PACKED)
     pq.write_table(rows[7:], root / PACKED)
@@ -159,6 +160,21 @@ _READ_AROUND = {
     "scalars as lists": "scalar-as-list",
     "pandas leftovers": "undeclared-column",
     "saved on windows": "loose-json",
+    "video with a column": "video-column",
+    "broken provenance": "",
+    "broken subtasks": "",
+    "odd discarded list": "unread-key",
+    "odd splits": "unread-key",
+    "one table in float64": "",
+    "episode listed twice": "repeated-episode",
+    "unused task without text": "unsure-task",
+    "two tasks of one number": "unsure-task",
+    "tasks without text": "unsure-task task-table",
+    "windows end at the last frame": "wrong-window-end",
+    "windows end with the file": "wrong-window-end",
+    "windows end at zero": "wrong-window-end",
+    "lengths off by one": "wrong-length",
+    "stray episodes table": "",
     "own placeholders": "wrong-template",
     "gaps in numbering": "numbering-gap",
     "labelled v3.0": "wrong-version",
@@ -220,6 +236,7 @@ _EITHER = {
     "stale index statistics": (stats_with(lambda stats: stats["index"].update(max=[900])), ""),
     "nan statistics": (stats_with(lambda stats: stats["action"].update(std=[np.nan, 1])), "bad-stats"),
     "no action statistics": (stats_with(lambda stats: stats.pop("action")), "missing-stats"),
+    "annotation without text": (annotation_without_text, "unknown-annotation"),
     "broken modality": (lambda root: (root / "meta/modality.json").write_text('{"video": ["top"]}'), "bad-modality"),
 }
 _V21 = {
@@ -231,7 +248,14 @@ _V21 = {
         "lfs-pointer",
     ),
     "no footer": (rewrite("data/chunk-000/episode_000002.parquet", lambda data: data[:-8]), "no-parquet-footer"),
-    "short video": (refilmed(1, NUMBERS[1][:-2]), "frame-count"),
+    "short video": (refilmed(1, NUMBERS[1][:-2]), "short-video"),
+    "half a video": (refilmed(1, NUMBERS[1][:5]), "frame-count"),
+    "frames still as pngs": (leave_as_pngs, "unencoded-frames"),
+    "no camera statistics": (stats_with(lambda stats: stats.pop(CAMERA, 0)), "no-camera-stats"),
+    "camera statistics of one episode": (
+        lines_with("episodes_stats", lambda lines: [line["stats"].pop(CAMERA) for line in lines[1:]]),
+        "",
+    ),
     "another codec": (refilmed(1, NUMBERS[1], **CODECS["av1-gop-2"]), "mixed-codecs"),
     "wrong length": (wrong_length, "length-mismatch"),
     "episode deleted by hand": (delete_episode_by_hand, "numbering-gap"),
@@ -276,6 +300,7 @@ _V30 = {
     "own data placeholders": (info_with(data_path="data/chunk-{chunk:03d}/file-{part:03d}.parquet"), "wrong-template"),
     "list metadata": (list_metadata, ""),
     "no stats.json": (without("meta/stats.json"), "missing-stats"),
+    "no camera statistics": (stats_with(lambda stats: stats.pop(CAMERA)), ""),
 }
 CASES = {
     version: {kind: (change, _READ_AROUND[kind]) for kind, change in READABLE[version].items() if kind in _READ_AROUND}

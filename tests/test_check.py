@@ -4,20 +4,35 @@ import copy
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from check_cases import CASES, EVERY_CASE, codes, sound_datasets, variant
-from helpers import CAMERA, CODECS, REPO, VERSIONS, contents, dataset_in, editing, table_path, video_path
+from helpers import (
+    CAMERA,
+    CODECS,
+    REPO,
+    VERSIONS,
+    add_column,
+    contents,
+    dataset_in,
+    editing,
+    encoded,
+    table_path,
+    video_path,
+)
 from jobs import last_line, run_job, shown_as
 from test_reading import LENGTHS, REFUSED
 
 import robonb as rb
+from robonb.core.storage import ResourceError
 from robonb.demo.numbered import numbered_dataset, paint_number
 from robonb.demo.teleop import teleop_demo
 from robonb.formats.check_codes import KINDS
@@ -29,11 +44,16 @@ def sound(tmp_path_factory):
     return sound_datasets(tmp_path_factory.mktemp("sound"))
 
 
-def run(call):
-    return eval(call, {"rb": rb})
+def run(call, **names):
+    return eval(call, {"rb": rb, **names})
 
 
-NO_CALL_HELPS = {("v2.1", "no tasks"), ("v3.0", "missing video"), ("v3.0", "no footer")}
+def codes_of_raw(result):
+    """The demo recorder, like the real one that it imitates, stores no statistics of cameras."""
+    return codes(result) - {"no-camera-stats"}
+
+
+NO_CALL_HELPS = {("v2.1", "no tasks"), ("v3.0", "no footer")}
 NO_CALL_HELPS |= {(version, kind) for version in VERSIONS for kind in ("broken modality", "other rate declared")}
 
 
@@ -69,16 +89,82 @@ def test_many_episodes_with_one_cause_are_one_finding(tmp_path):
             path(root, episode).write_text("version https://git-lfs.github.com/spec/v1")
     result = rb.check(root)
     (finding,) = result.errors
-    assert codes(result) == {"lfs-pointer"} and finding.episodes == tuple(range(1, 40)) and len(finding.files) == 78
+    assert (
+        codes_of_raw(result) == {"lfs-pointer"} and finding.episodes == tuple(range(1, 40)) and len(finding.files) == 78
+    )
     assert "git lfs pull" in finding.advice and "39 episodes" in finding.advice and "episodes 1-39" in finding.place
 
 
-def test_a_raw_recording_lacks_only_groots_statistics(tmp_path):
+def test_a_raw_recording_lacks_only_camera_statistics(tmp_path):
     result = rb.check(teleop_demo(tmp_path / "demo"))
-    groot = result.verdicts["Isaac-GR00T"]
-    assert not codes(result) and result.verdicts["lerobot v2.1"].ok and groot.reasons == ("It has no meta/stats.json",)
-    for written in (run(groot.fix), rb.clean(result.path).output_path):
-        assert not codes(checked := rb.check(written)) and checked.verdicts["Isaac-GR00T"].ok
+    groot, lerobot = result.verdicts["Isaac-GR00T"], result.verdicts["lerobot v2.1"]
+    assert codes(result) == {"no-camera-stats"} and result.ok and not lerobot.ok
+    assert groot.ok and "Its trainer will complete meta/stats.json" in groot.advice
+    for written in (run(lerobot.fix), rb.clean(result.path).output_path):
+        checked = rb.check(written)
+        assert not codes(checked) and checked.verdicts["lerobot v2.1"].ok and not checked.verdicts["Isaac-GR00T"].advice
+
+
+def test_a_camera_that_is_damaged_everywhere_is_left_out_by_name(tmp_path):
+    root = numbered_dataset(tmp_path / "in", [3, 3], cameras=[CAMERA, "wrist"])
+    for episode in range(2):
+        video_path(root, episode, "wrist").write_bytes(b"")
+    result = rb.check(root)
+    assert "leaves out the camera wrist" in result.errors[0].advice and "episode" not in result.errors[0].advice
+    fixed = rb.open_dataset(run(result.fix))
+    assert fixed.cameras == [CAMERA] and len(fixed) == 2
+    run(result.verdicts["Isaac-GR00T"].fix)
+    assert rb.check(tmp_path / "in_v21").verdicts["Isaac-GR00T"].ok
+
+
+def test_groots_advice_on_matrices_and_its_fix_for_images_work(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    root = numbered_dataset(tmp_path / "in", [3], cameras=[])
+    feature = {"dtype": "image", "shape": [64, 96, 3], "names": ["height", "width", "channel"]}
+    add_column(root, CAMERA, feature, lambda numbers: encoded([paint_number(one) for one in numbers], "PNG"))
+    view = rb.open_dataset(root).with_column("grid", lambda episode: np.zeros((len(episode), 2, 2), "f4"))
+    verdict = rb.check(view).verdicts["Isaac-GR00T"]
+    assert verdict.fix is None and "several axes: grid" in verdict.reasons[-1]
+    view = run(re.search(r"ds\.drop_columns\(.*?\)", verdict.advice)[0], ds=view)
+    run(rb.check(view).verdicts["Isaac-GR00T"].fix, ds=view)
+    assert rb.check("dataset_v21").verdicts["Isaac-GR00T"].ok
+
+
+def test_a_stored_dataset_is_checked_where_it_lies(sound, tmp_path):
+    root = variant(sound, "v2.1", "stray table", tmp_path / "in")
+    assert rb.check(rb.open_dataset(root)).to_dict() == rb.check(root).to_dict()
+
+
+@pytest.mark.parametrize(
+    ("kind", "found"),
+    [
+        ("stray table", {}),
+        ("nan in action", {"non-finite": (0, 2)}),
+        ("missing video", {"missing-file": (0, 2)}),
+        ("short video", {"short-video": (0, 2)}),
+    ],
+)
+def test_a_view_is_checked_as_it_would_be_written(sound, tmp_path, monkeypatch, kind, found):
+    monkeypatch.chdir(tmp_path)
+    dataset = rb.open_dataset(variant(sound, "v2.1", kind, tmp_path / "in"))
+    view = rb.concat([dataset[1], dataset[2][3:], dataset[1]])
+    result = rb.check(view, cache_dir=tmp_path / "cache")
+    assert {one.code: one.episodes for one in result.findings} == found and result.total_episodes == 3
+    assert result.verdicts["lerobot v2.1"].ok == (not found) and not list((tmp_path / "cache").glob("check-*"))
+    fixed = rb.check(run(result.verdicts["lerobot v3.0"].fix, ds=view))
+    assert fixed.verdicts["lerobot v3.0"].ok and not fixed.findings
+
+
+def test_a_view_of_which_nothing_can_be_written_is_a_finding(sound, tmp_path):
+    result = rb.check(rb.open_dataset(variant(sound, "v2.1", "missing video", tmp_path / "in"))[1])
+    assert codes(result) == {"no-episodes"} and "the file is missing" in result.errors[0].detail
+
+
+@pytest.mark.parametrize("shortage", [MemoryError(), ResourceError("too many open files")])
+def test_a_shortage_of_the_machine_is_no_finding(sound, monkeypatch, shortage):
+    monkeypatch.setattr("robonb.formats.lerobot.check_episode.check_video", Mock(side_effect=shortage))
+    with pytest.raises((MemoryError, ResourceError)):
+        rb.check(sound["v2.1"])
 
 
 @pytest.mark.parametrize("trainer", ["lerobot v2.1", "Isaac-GR00T"])
@@ -91,10 +177,10 @@ def test_a_verdicts_fix_makes_a_dataset_ready(sound, tmp_path, trainer):
 
 
 @pytest.mark.parametrize("codec", ["h264-open-gop", "hevc-closed-gop", "mpeg4-b-frames"])
-def test_streams_that_lerobot_misreads_are_fixed_by_reencoding(tmp_path, codec):
+def test_streams_that_lerobot_misreads_are_fixed_by_any_rewrite(tmp_path, codec):
     result = rb.check(numbered_dataset(tmp_path / "in", [30], **CODECS[codec]))
-    assert codes(result) == {"unsafe-seek"} and not result.verdicts["lerobot v2.1"].ok
-    assert not rb.check(run(result.fix), deep=True).findings
+    assert codes_of_raw(result) == {"unsafe-seek"} and not result.verdicts["lerobot v2.1"].ok
+    assert "reencode" not in result.fix and not rb.check(run(result.fix), deep=True).findings
 
 
 @pytest.mark.parametrize("codec", ["h264", "av1-gop-2"])
@@ -122,7 +208,7 @@ def test_only_a_deep_check_finds_a_corrupt_image(tmp_path):
             columns[CAMERA] = [{"bytes": data, "path": "frame.png"} for data in (whole, whole, last)]
     with editing(root / "meta/info.json") as info:
         info["features"][CAMERA] = {"dtype": "image", "shape": [64, 96, 3], "names": ["height", "width", "channel"]}
-    assert codes(rb.check(root)) == {"unmarked-images"}
+    assert codes_of_raw(rb.check(root)) == {"unmarked-images"}
     result = rb.check(root, deep=True)
     assert (result.errors[0].code, result.errors[0].detail) == ("corrupt-image", "frame 2 cannot be decoded")
     assert not rb.check(run(result.fix), deep=True).findings
@@ -162,7 +248,9 @@ def test_text_from_the_dataset_stays_text(tmp_path):
     page, saved = result._repr_html_().encode(), json.loads((tmp_path / "new/result.json").read_text())
     assert b"&lt;script&gt;" in page and b"<script>" not in page and b"<i>" not in page
     assert b"\x1b" not in result.summary().encode()
-    assert saved["ok"] and saved["findings"][0]["code"] == "absent-feature" and saved["verdicts"]["lerobot v2.1"]["ok"]
+    assert (
+        saved["ok"] and saved["findings"][0]["code"] == "absent-feature" and not saved["verdicts"]["Isaac-GR00T"]["ok"]
+    )
 
 
 def test_wrong_arguments_raise_and_a_wrong_folder_is_a_finding(sound):
@@ -281,4 +369,4 @@ def test_the_job_leaves_its_report_and_then_fails(sound, tmp_path):
 @pytest.mark.full
 def test_the_job_checks_the_demo_when_given_nothing(tmp_path):
     code, shown, _ = run_job("check", tmp_path)
-    assert code == 0 and "generated demo" in shown and "0 errors, 0 warnings" in shown
+    assert code == 0 and "generated demo" in shown and "0 errors, 1 warning" in shown

@@ -1,12 +1,12 @@
-"""The lerobot verdicts, held against lerobot 0.3.3 (v2.1) and 0.7.1 (v3.0)."""
+"""The lerobot verdicts, held against `make_dataset` of lerobot 0.3.3 (v2.1) and 0.7.1 (v3.0)."""
 
 import pickle
 import shutil
 
 import numpy as np
 import pytest
-from check_cases import CASES, EVERY_CASE, codes, sound_datasets, variant
-from helpers import CAMERA, REAL_DATA, REPO, VERSIONS
+from check_cases import CASES, EVERY_CASE, PACKED, codes, rewrite, sound_datasets, variant
+from helpers import CAMERA, REAL_DATA, REPO, VERSIONS, contents, editing
 from oracles import converted_by_lerobot, run_oracle
 from test_reading import NUMBERS, TASKS
 
@@ -62,7 +62,7 @@ def test_the_verdict_on_a_variant_is_lerobots(variants, version, kind):
     root, fault = variants[version, kind]
     result = rb.check(root)
     assert result.verdicts[f"lerobot {version}"].ok == (not fault), fault or "lerobot reads it correctly"
-    assert result.ok == (not fault)
+    assert result.ok == (not fault or kind == "no camera statistics")  # one option of the trainer does without
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -91,3 +91,51 @@ def test_what_lerobot_records_and_converts_is_sound(tmp_path):
     converted_by_lerobot(converted)
     for result in (rb.check(tmp_path / "recorded", deep=True), rb.check(converted)):
         assert not codes(result) and result.verdicts["lerobot v3.0"].ok, result
+
+
+@pytest.fixture(scope="module", params=VERSIONS)
+def killed(request, tmp_path_factory):
+    """A folder of recordings that lerobot's own recorder left when it died, and their version."""
+    folder = tmp_path_factory.mktemp("killed")
+    run_oracle(request.param, REPO / "tests/oracle/record_killed.py", folder)
+    return folder, request.param
+
+
+def assert_recorded(root, episodes):
+    dataset = rb.open_dataset(root)
+    assert [episode.task for episode in dataset] == [f"task {number % 2}" for number in episodes]
+    for number, episode in zip(episodes, dataset, strict=True):
+        assert episode["action"].tolist() == [[number, row] for row in range(8)]
+        assert episode["next.done"].tolist() == [False] * 7 + [True] and episode["observation.grid"][5, 1, 2] == 5
+        assert np.abs(episode.frames("top").mean((1, 2, 3)) - 40 * number - 4 * np.arange(8)).max() < 2
+
+
+def test_every_saved_episode_of_a_killed_recording_is_recovered(killed, tmp_path):
+    (folder, version), fixed = killed, []
+    for root in sorted(folder.iterdir()):
+        before, result = contents(root), rb.check(root, deep=True)
+        assert codes(result) and codes(result) <= {"interrupted-recording", "unencoded-frames"}, result
+        fixed.append(rb.convert(root, tmp_path / root.name).output_path)
+        assert_recorded(fixed[-1], range(4 if root.name == "resumed" else 3))
+        assert not codes(rb.check(fixed[-1])) and contents(root) == before
+    assert [view.get("error") for view in trainer_views(version, fixed, tmp_path)] == [None] * len(fixed)
+
+
+@pytest.mark.parametrize("killed", ["v3.0"], indirect=True)
+def test_rows_that_were_cut_off_cost_their_episode_and_are_set_aside(killed, tmp_path):
+    root = shutil.copytree(killed[0] / "killed", tmp_path / "in")
+    rewrite(PACKED, lambda data: data[:-50])(root)
+    rows, lost = (root / PACKED).read_bytes(), {one.code: one.episodes for one in rb.check(root).errors}
+    assert lost == {"interrupted-recording": (0, 1), "lost-episodes": (2,)}
+    result = rb.write_dataset(root, in_place=True)
+    assert_recorded(root, range(2))
+    assert (result.removed_path / PACKED).read_bytes() == rows and "1 episode could not (2)" in str(result)
+
+
+@pytest.mark.parametrize("killed", ["v3.0"], indirect=True)
+def test_rows_that_do_not_fit_their_description_are_not_recovered(killed, tmp_path):
+    root = shutil.copytree(killed[0] / "killed", tmp_path / "in")
+    with editing(root / "meta/stats.json") as stats:
+        stats["action"]["min"] = [50, 50]
+    with pytest.raises(rb.DamagedError, match=r"interrupted.*3 episodes could not"):
+        rb.open_dataset(root)

@@ -20,9 +20,10 @@ from helpers import (
     table_path,
     video_path,
 )
+from PIL import Image
 
 import robonb as rb
-from robonb.demo.numbered import numbered_dataset, read_numbers, write_numbered_video
+from robonb.demo.numbered import numbered_dataset, paint_number, read_numbers, write_numbered_video
 
 LENGTHS, TASKS = [7, 11, 13], ["pick", "place", "pick"]
 NUMBERS, VIDEO = numbers_of(LENGTHS), f"videos/{CAMERA}/"
@@ -102,6 +103,45 @@ def point_at_the_wrong_file(root):
     pq.write_table(rows[7:], root / "data/chunk-000/file-001.parquet")
 
 
+def window_ends(move):
+    def change(root):
+        with editing_episodes(root) as columns:
+            columns[f"{VIDEO}to_timestamp"] = move(columns[f"{VIDEO}to_timestamp"].to_numpy())
+
+    return change
+
+
+def episodes_with(**changes):
+    def change(root):
+        with editing_episodes(root) as columns:
+            columns |= changes
+
+    return change
+
+
+def lines_with(name, edit):
+    def change(root):
+        with editing(root / f"meta/{name}.jsonl") as lines:
+            edit(lines)
+
+    return change
+
+
+def text_in(name, text):
+    return lambda root: (root / name).write_text(text)
+
+
+def one_text_for_two_tasks(root):
+    """As a merger leaves it that appends the tables of tasks, and renumbers nothing."""
+    lines_with("tasks", lambda lines: lines[1].update(task_index=0))(root)
+    tables_with(lambda columns: columns.update(task_index=columns["task_index"].to_numpy() * 0))(root)
+
+
+def one_table_in_float64(root):
+    with editing(table_path(root, 1)) as columns:
+        columns["action"] = (np.array(columns["action"].to_pylist()) * (1 + 1e-12)).tolist()
+
+
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 EITHER = {
     "wrong totals": info_with(total_frames=5, total_episodes=100, splits={"train": "0:100"}),
@@ -117,11 +157,21 @@ EITHER = {
     "scalars as lists": tables_with(lambda c: c.update({n: [[v] for v in c[n].to_pylist()] for n in BOOKKEEPING})),
     "pandas leftovers": tables_with(lambda c: c.update(__index_level_0__=c["index"], action=c["action"].to_pylist())),
     "saved on windows": saved_on_windows,
+    "video with a column": tables_with(lambda c: c.update({CAMERA: ['{"path": "a.mp4"}'] * len(c["index"])})),
+    "broken provenance": text_in("meta/provenance.jsonl", '{"episode_index": 0, "frames": 3}\n{oops\n[]'),
+    "broken subtasks": text_in("meta/subtasks.parquet", "oops"),
+    "discarded as text": info_with(discarded_episode_indices=" "),
+    "odd discarded list": info_with(discarded_episode_indices={"bad": [1]}),
+    "odd splits": info_with(splits={"train": "80%"}),
 }
 READABLE = {
     "v2.1": EITHER
     | {
         "own placeholders": own_placeholders,
+        "one table in float64": one_table_in_float64,
+        "episode listed twice": lines_with("episodes", lambda lines: lines.insert(1, lines[1] | {"length": 4})),
+        "unused task without text": lines_with("tasks", lambda lines: lines.append({"task_index": 2, "task": None})),
+        "two tasks of one number": one_text_for_two_tasks,
         "gaps in numbering": number_with_gaps,
         "labelled v3.0": info_with(codebase_version="v3.0"),
         "v3.0 templates": info_with(data_path="data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"),
@@ -135,6 +185,12 @@ READABLE = {
         "labelled v2.1": info_with(codebase_version="v2.1"),
         "unnamed task index": tasks_as(task_index=[0, 1], __index_level_0__=["pick", "place"]),
         "plain reversed tasks": tasks_as(task=["place", "pick"], task_index=[1, 0]),
+        "tasks without text": tasks_as(task_index=[0, 1]),
+        "windows end at the last frame": window_ends(lambda ends: ends - 1 / 30),
+        "windows end with the file": window_ends(lambda ends: ends * 0 + ends[-1]),
+        "windows end at zero": window_ends(lambda ends: ends * 0),
+        "lengths off by one": episodes_with(length=[6, 10, 0]),
+        "stray episodes table": text_in("meta/episodes/backup.parquet", "oops"),
         "wrong data pointer": point_at_the_wrong_file,
         "no time columns": episodes_without("_timestamp"),
         "no file columns": episodes_without("chunk_index", "file_index"),
@@ -154,6 +210,67 @@ def test_what_has_one_meaning_is_read_and_written_sound(tmp_path, version, kind)
     assert set(features) == {CAMERA, "action", "observation.state", *BOOKKEEPING}
     assert (features["action"]["shape"], features[CAMERA]["shape"]) == ([2], [64, 96, 3])
     assert features[CAMERA]["info"]["video.codec"] == "h264" and type(read_meta(result)["fps"]) is int
+
+
+@pytest.mark.parametrize(
+    ("stated", "discarded", "is_kept_aside"),
+    [("1, 2", [1, 2], False), ([2.0, "episode_000000"], [0, 2], False), ([1, None], [1], True), (2, [], True)],
+)
+def test_an_odd_list_of_discarded_episodes_is_read_as_far_as_it_is_clear(tmp_path, stated, discarded, is_kept_aside):
+    root = numbered_dataset(tmp_path / "in", [2] * 3, cameras=[], info={"discarded_episode_indices": stated})
+    info = read_meta(rewritten(root))
+    assert info.get("discarded_episode_indices", []) == discarded
+    assert info.get("unread_discarded_episode_indices") == (stated if is_kept_aside else None)
+
+
+def test_what_cannot_be_understood_survives_a_rewrite_in_place(tmp_path):
+    root = numbered_dataset(tmp_path / "in", LENGTHS, info={"splits": {"train": "80%"}})
+    copied = {"meta/modality.json": '{"video": ["top"', "meta/subtasks.parquet": "oops"}
+    for name, text in (copied | {"meta/provenance.jsonl": '{"episode_index": 0, "by": "me"}\nno JSON'}).items():
+        (root / name).write_text(text)
+    rb.write_dataset(rb.open_dataset(root).drop_frames({0: [0]}), in_place=True)
+    assert_holds(root, [NUMBERS[0][1:], *NUMBERS[1:]])
+    assert {name: (root / name).read_text() for name in copied} == copied
+    assert read_meta(root)["unread_splits"] == {"train": "80%"}
+    first, second, _ = read_lines(root / "meta/provenance.jsonl")
+    assert first["earlier"] == [{"by": "me"}] and second["earlier"][0]["unread_lines"] == ["no JSON"]
+
+
+def test_a_video_that_is_a_few_frames_short_keeps_the_rows_that_have_a_frame(tmp_path):
+    root = numbered_dataset(tmp_path / "in", LENGTHS)
+    write_numbered_video(video_path(root, 1), NUMBERS[1][:-2])
+    dataset, kept = rb.open_dataset(root), [NUMBERS[0], NUMBERS[1][:-2], NUMBERS[2]]
+    assert read_numbers(dataset[1].frames("top", [0, 8])) == [1000, 1008]
+    for attempt in (lambda: dataset[1].frames("top"), lambda: rewritten(root)):
+        with pytest.raises(rb.DamagedError, match="9 frames for 11 rows"):
+            attempt()
+    assert_holds(rewritten(root, "v3.0", skip_broken=True), kept)
+    assert_holds(rb.write_dataset(dataset.drop_frames({1: [9, 10]}), tmp_path / "cut"), kept)
+
+
+def test_a_short_window_never_takes_the_next_episodes_frames(tmp_path):
+    root = dataset_in("v3.0", tmp_path / "in", lengths=LENGTHS)
+    write_numbered_video(next(root.rglob("*.mp4")), [*NUMBERS[0], *NUMBERS[1][:-1], *NUMBERS[2]])
+    edges = np.array([0, 7, 17, 30]) / 30
+    episodes_with(**{f"{VIDEO}from_timestamp": edges[:-1], f"{VIDEO}to_timestamp": edges[1:]})(root)
+    assert_holds(rewritten(root, skip_broken=True), [NUMBERS[0], NUMBERS[1][:-1], NUMBERS[2]])
+
+
+def leave_as_pngs(root, episode=2, frames=None):
+    video_path(root, episode).write_bytes(b"")
+    folder = root / f"images/{CAMERA}/episode_{episode:06d}"
+    folder.mkdir(parents=True)
+    for at, number in enumerate(NUMBERS[episode][:frames]):
+        Image.fromarray(paint_number(number)).save(folder / f"frame_{at:06d}.png")
+
+
+def test_frames_that_are_still_pngs_are_encoded_and_then_set_aside(tmp_path):
+    root = numbered_dataset(tmp_path / "in", LENGTHS)
+    leave_as_pngs(root, 1)
+    leave_as_pngs(root, 2, frames=12)
+    result = rb.write_dataset(rb.open_dataset(root), in_place=True, skip_broken=True)
+    assert_holds(root, [*NUMBERS[:2], NUMBERS[2][:12]])
+    assert len(list(result.removed_path.rglob("*.png"))) == 23
 
 
 def test_slower_video_is_paired_by_time(tmp_path):
@@ -279,11 +396,11 @@ REFUSED = [
     ("v2.1", info_with(data_path="{episode_index:999999999d}"), "is unknown"),
     ("v2.1", info_with(data_path="data/{colour}.parquet"), "meaning of {colour}"),
     ("v2.1", info_with(fps=0), "fps must be a positive number"),
-    ("v2.1", info_with(discarded_episode_indices="1,2"), "must be a list"),
     ("v2.1", one_table_with(task_index=[5] * 11), "episode 1.*task 5"),
     ("v2.1", one_table_with(action=[[1.0]] * 11), r"episode 1.*action has rows of \[1\]"),
-    ("v2.1", one_table_with(action=[[0.1, 0.2]] * 11), "episode 1.*float32 cannot hold"),
+    ("v2.1", one_table_with(action=[[1e200, 0.2]] * 11), "episode 1.*float32 cannot hold"),
     ("v2.1", one_table_with(extra=[0] * 11), "episode 1.*other episodes lack: extra"),
+    ("v2.1", lambda root: write_numbered_video(video_path(root, 2), range(5)), "5 frames for 13 rows"),
     ("v2.1", drifting_rows_and_long_video, "timestamps do not say"),
     ("v2.1", lambda root: write_numbered_video(video_path(root, 0), range(40), fps=60), "60 fps against 30"),
     ("v2.1", lambda root: video_path(root, 1).write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),

@@ -4,59 +4,99 @@
 __all__ = ['check']
 
 # %% ../../nbs/lib/stages/check.ipynb #f24972e9
-from concurrent.futures import Executor
+import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from ..core.errors import OutputError, ParameterError
-from ..core.parameters import Count, PathParameter, checked
-from ..core.remote import fetch, input_path
+from ..core.context import Context, public
+from ..core.errors import DamagedError, OutputError, ParameterError
+from ..core.parameters import PathParameter
+from ..core.remote import afresh, input_path
 from ..core.storage import PathLike, local_path, write_json
-from ..formats.lerobot.check_all import inspect_lerobot
-from ..formats.lerobot.layout import INFO
-from ..formats.registry import LEROBOT, RLDS
+from ..data.dataset import Dataset, is_as_stored
+from ..formats.check_codes import Defect, Inspection
+from ..formats.io import Opening, as_dataset, opened
+from ..formats.registry import dataset_at, format_of, loaded
 from .check_findings import findings_of, fixing_call, verdicts_of
 from .check_report import CheckResult
+from .check_view import inspect_view
 
 # %% ../../nbs/lib/stages/check.ipynb #33b70d21
-def _report_file(json_path: PathLike, root: Path) -> Path:
+def _report_file(json_path: PathLike | None, roots: Sequence[Path]) -> Path | None:
+    if json_path is None:
+        return None
     path = local_path(json_path)
-    if path.is_relative_to(root):
+    if any(map(path.is_relative_to, roots)):
         raise ParameterError(f"json_path {path} lies inside the dataset, which a check never changes.")
     if path.is_dir():
         raise ParameterError(f"json_path {path} is a folder: name a file.")
     return path
 
 # %% ../../nbs/lib/stages/check.ipynb #619edb57
-@checked
+def _inspect_folder(folder: Path, split: str | None, context: Context, deep: bool) -> Inspection:
+    if not folder.is_dir():
+        raise ParameterError(f"There is no folder {folder}.")
+    try:
+        format, root = dataset_at(folder)
+    except DamagedError as error:
+        return Inspection(folder, defects=[Defect.of(error)])
+    if format.checker is None:
+        return inspect_view(opened(root, Opening(split=split), context), context, deep)
+    if split is not None and "split" not in format.options:
+        raise ParameterError(f"split is for RLDS, and {root} is not an RLDS dataset.")
+    options = {} if split is None else {"split": split}
+    found: Inspection = loaded(format.checker)(root, context, deep, **options)
+    return found
+
+
+def _inspect_dataset(dataset: Dataset, context: Context, deep: bool) -> Inspection:
+    origin = dataset.origins[0]
+    format = format_of(origin.format)
+    if not (format and format.checker and is_as_stored(dataset)):
+        return inspect_view(dataset, context, deep)
+    found = _inspect_folder(origin.root, getattr(origin, "split", None), context, deep)
+    if found.origin and found.origin.fps != origin.fps and "fps" in format.options:
+        found.opening.append(f"fps={origin.fps}")
+        found.origin = origin
+    return found
+
+# %% ../../nbs/lib/stages/check.ipynb #e3275352
+@public
+@afresh()
 def check(
-    dataset_path: PathParameter | None,
+    dataset_path: Any,
     deep: bool = False,
     json_path: PathParameter | None = None,
-    num_workers: Count | None = None,
+    *,
     split: str | None = None,
-    force_download: bool = False,
-    executor: Executor | None = None,
+    context: Context,
 ) -> CheckResult:
-    "Find what is wrong with a dataset. `deep` also decodes every frame, and `json_path` saves the result."
+    """Find what is wrong with a dataset, whether it will train, and which call fixes it.
+
+    `dataset_path` is a folder, a URL, a dataset or a view. A view is judged as it would be written, from a temporary
+    copy. `deep` also decodes every frame, `json_path` saves the result, and `split` chooses a part of an RLDS folder.
+
+    >>> rb.check("recordings/monday", deep=True)
+    """
     if dataset_path is None:
         raise ParameterError("Give dataset_path, the folder to check.")
-    if not (root := input_path(dataset_path, force_download=force_download)).is_dir():
-        raise ParameterError(f"There is no folder {root}.")
-    report = None if json_path is None else _report_file(json_path, root)
-
-    if version := RLDS.find(root) if not LEROBOT.find(root) else None:
-        from robonb.formats.rlds.check import inspect_rlds  # it needs the rlds extra
-
-        found = inspect_rlds(version, split, deep, num_workers, executor)
-    elif split is not None:
-        raise ParameterError(f"split is for RLDS, and {root} is not an RLDS dataset.")
+    if isinstance(dataset_path, str | os.PathLike):
+        root = input_path(dataset_path, context.cache_dir, context.force_download, context.credentials)
+        report = _report_file(json_path, [root])
+        found = _inspect_folder(root, split, context, deep)
     else:
-        fetch([root] if (root / INFO).exists() else [])
-        found = inspect_lerobot(root, deep, num_workers, executor)
+        dataset = as_dataset(dataset_path)
+        if split is not None:
+            raise ParameterError("split goes with a path. For a dataset, give it to rb.open_dataset.")
+        report = _report_file(json_path, [origin.root for origin in dataset.origins])
+        found = _inspect_dataset(dataset, context, deep)
+        root = found.root
     curable = [defect for defect in found.defects if defect.severity != "info" and defect.kind.remedy]
     outcome = findings_of(found), verdicts_of(found), fixing_call(found, curable) if curable else None
-    stored_as, episodes = (found.origin.format, len(found.origin.recordings)) if found.origin else (None, 0)
-    result = CheckResult(root, stored_as, episodes, found.frames, deep, *outcome)
+    result = CheckResult(
+        root, found.origin.format if found.origin else None, found.episodes, found.frames, deep, *outcome
+    )
     if report:
         try:
             write_json(report, result.to_dict())

@@ -11,6 +11,9 @@ from lerobot.datasets.lerobot_dataset import LeRobotDataset
 CAMERA, IS_OLD = "observation.images.top", lerobot.__version__ == "0.3.3"
 FEATURES = {
     "action": {"dtype": "float32", "shape": (2,), "names": None},
+    "next.done": {"dtype": "bool", "shape": (1,), "names": None},
+    "observation.grid": {"dtype": "float32", "shape": (2, 3), "names": None},
+    "note": {"dtype": "string", "shape": (1,), "names": None},
     CAMERA: {"dtype": "video", "shape": (64, 96, 3), "names": ["height", "width", "channels"]},
 }
 
@@ -20,6 +23,7 @@ def record(dataset, episodes):
     for episode in episodes:
         for row in range(8):
             frame = {"action": np.float32([episode, row]), CAMERA: np.full((64, 96, 3), 40 * episode + 4 * row, "u1")}
+            frame |= {"next.done": np.array([row == 7]), "observation.grid": np.full((2, 3), row, "f4"), "note": "a"}
             if IS_OLD:
                 dataset.add_frame(frame, task=f"task {episode % 2}")
             else:
@@ -39,4 +43,8 @@ if __name__ == "__main__":
         unfinished.append(record(create(folder / "killed"), range(3)))
         record(create(folder / "resumed"), range(2)).finalize()
         unfinished.append(record(LeRobotDataset.resume("local/test", root=folder / "resumed"), range(2, 4)))
-    os._exit(0)
+    saving = record(create(folder / "saving"), range(2))
+    module = sys.modules["lerobot.datasets.lerobot_dataset" if IS_OLD else "lerobot.datasets.dataset_writer"]
+    module.encode_video_frames = lambda *arguments, **options: os._exit(0)
+    record(saving, [2])
+    sys.exit("The recorder should have died while it encoded.")

@@ -1,26 +1,41 @@
-"""Runs in an oracle environment: what a trainer would get from each dataset, with action chunks of three steps."""
+"""Runs in an oracle environment: what `make_dataset` gives a trainer from each dataset, with action chunks of three steps."""
 
-import json
+import importlib.machinery
 import pickle
 import sys
-from pathlib import Path
+from types import ModuleType, SimpleNamespace
 
-from lerobot.datasets.lerobot_dataset import LeRobotDataset
+import lerobot
 from torch.utils.data import default_collate
 
-try:
-    from lerobot.utils.feature_utils import dataset_to_policy_features
-except ImportError:
+if lerobot.__version__ == "0.3.3":
+    # Its factory imports these for a type hint and for a video preview, and they need packages that the oracle lacks.
+    for name in ("lerobot.configs.train", "imageio"):
+        module = sys.modules[name] = ModuleType(name)
+        module.__spec__, module.TrainPipelineConfig = importlib.machinery.ModuleSpec(name, None), object
     from lerobot.datasets.utils import dataset_to_policy_features
+else:
+    from lerobot.utils.feature_utils import dataset_to_policy_features
+
+from lerobot.configs.default import DatasetConfig
+from lerobot.datasets.factory import make_dataset
+
+
+def plain(value):
+    if not hasattr(value, "numpy"):
+        return value
+    return value.numpy() / 255 if value.numpy().dtype == "uint8" and value.ndim == 4 else value.numpy()
 
 
 def read(root, most):
-    fps = json.loads(Path(root, "meta/info.json").read_text("utf-8-sig"))["fps"]
-    dataset = LeRobotDataset("local/test", root=root, delta_timestamps={"action": [0, 1 / fps, 2 / fps]})
+    policy = SimpleNamespace(reward_delta_indices=None, action_delta_indices=[0, 1, 2], observation_delta_indices=None)
+    chosen = DatasetConfig(repo_id="local/test", root=root)
+    config = SimpleNamespace(dataset=chosen, policy=policy, trainable_config=policy, rename_map={}, tolerance_s=1e-4)
+    dataset = make_dataset(config)
     rows = range(len(dataset))[:: -max(1, len(dataset) // most)]
     batch = default_collate([dataset[row] for row in rows][::-1])
     return {
-        "batch": {key: value.numpy() if hasattr(value, "numpy") else value for key, value in batch.items()},
+        "batch": {key: plain(value) for key, value in batch.items()},
         "shapes": {key: tuple(one.shape) for key, one in dataset_to_policy_features(dataset.meta.features).items()},
         "action_stats": dataset.meta.stats["action"],
     }

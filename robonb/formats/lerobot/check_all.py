@@ -6,29 +6,29 @@ __all__ = ['root_causes', 'inspect_lerobot']
 # %% ../../../nbs/lib/formats/lerobot/check_all.ipynb #a39d6bf2
 import math
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from ...core.context import LOCAL, Context
 from ...core.errors import DamagedError, some
-from ...core.parallel import map_in_parts
-from ...data.dataset import Dataset
+from ...core.remote import fetch
 from ...data.numbering import label_columns
 from ..check_codes import Defect, Inspection, collecting
 from . import layout
 from .check_episode import Examined, examine
 from .check_files import check_layout, check_schemas
-from .check_groot import check_modality
+from .check_groot import check_modality, groot_gaps
 from robonb.formats.lerobot.check_meta import (
     check_episodes_table,
     check_info,
+    check_interruption,
     check_json_text,
     check_notes,
     check_tasks,
 )
 from .check_stats import check_stats
 from .read import LeRobotOrigin, open_lerobot
-from ..registry import dataset_at
 
 _FEW_EPISODES = 200
 _AFTER_LOST_ROWS = {"wrong-total", "wrong-splits", "wrong-index", "wrong-row-range", "row-order", "stale-stats"}
@@ -38,6 +38,10 @@ _CONSEQUENCES = {
     "empty-episode": _AFTER_LOST_ROWS | {"stray-file", "unlisted-rows"},
     "unlisted-rows": _AFTER_LOST_ROWS,
     "skipped-frames": _AFTER_LOST_ROWS | {"wrong-frame-index"},
+    "interrupted-recording": _AFTER_LOST_ROWS | {"missing-key", "leftover", "missing-stats"},
+    "lost-episodes": _AFTER_LOST_ROWS | {"missing-key", "stray-file", "unlisted-rows"},
+    "unencoded-frames": {"leftover", "missing-key"},
+    "no-camera-stats": {"camera-stats"},
     "wrong-total": {"wrong-splits"},
 }
 
@@ -55,22 +59,6 @@ def root_causes(defects: Sequence[Defect]) -> list[Defect]:
         if not (defect.code in explained and (explained[defect.code] or not defect.stops_lerobot))
         and not (defect.code == "timestamps" and defect.episode in unpaired)
     ]
-
-# %% ../../../nbs/lib/formats/lerobot/check_all.ipynb #5b5d7041
-def _open(found: Inspection) -> Dataset:
-    root = found.root
-    if not (root / layout.INFO).exists():
-        dataset_at(root)  # says what is there instead
-    try:
-        dataset, found.rewritable = open_lerobot(root), True
-    except DamagedError as error:
-        if error.path != root / layout.MODALITY:
-            raise
-        found.defects.append(Defect("bad-modality", error.cause, error.path))  # lerobot does not need the file
-        dataset = open_lerobot(root, with_modality=False)
-    if not len(dataset):
-        raise DamagedError("no-episodes", root / "meta", "no episode with a frame is listed")
-    return dataset
 
 # %% ../../../nbs/lib/formats/lerobot/check_all.ipynb #ef355328
 def _across_episodes(origin: LeRobotOrigin, examined: Sequence[Examined]) -> Iterator[Defect]:
@@ -94,30 +82,30 @@ def _blame_declared_rate(found: Inspection, origin: LeRobotOrigin, examined: Seq
         found.defects.append(Defect("wrong-fps", detail, path, key="fps", lerobot=origin.format != "v3.0"))
         found.rewritable = False
 
-# %% ../../../nbs/lib/formats/lerobot/check_all.ipynb #8c8e405f
-def inspect_lerobot(
-    root: Path, deep: bool = False, workers: int | None = None, executor: Executor | None = None
-) -> Inspection:
+# %% ../../../nbs/lib/formats/lerobot/check_all.ipynb #89ebd70f
+def inspect_lerobot(root: Path, context: Context = LOCAL, deep: bool = False) -> Inspection:
     "Everything that is wrong with the dataset in a folder."
-    found, dataset = Inspection(root), None
+    fetch([root])
+    found, dataset = Inspection(root, rewritable=True), None
     with collecting(found.defects):
-        opened = _open(found)
+        if not len(opened := open_lerobot(root, context)):
+            raise DamagedError("no-episodes", root / "meta", "no episode with a frame is listed")
         labels, dataset = label_columns(opened.description, opened.origins), opened
     if dataset is None:
         return found
     origin = dataset.origins[0]
     assert isinstance(origin, LeRobotOrigin)
-    if workers is None and not executor and not deep and origin.videos and len(dataset) < _FEW_EPISODES:
-        workers = 1  # this is mostly Python, where threads only take turns
-    examined = map_in_parts(partial(examine, labels=labels, deep=deep), list(dataset), workers, executor, "Checking")
-    found.origin = origin
-    found.codecs = {codec for one in examined for codec in one.codecs.values()}
-    found.frames = dataset.total_frames
+    if not (context.num_workers or context.executor or deep) and origin.videos and len(dataset) < _FEW_EPISODES:
+        context = replace(context, num_workers=1)  # this is mostly Python, where threads only take turns
+    examined = context.on_workers(partial(examine, labels=labels, deep=deep), list(dataset), "Checking")
+    found.origin, found.cameras = origin, dataset.cameras
+    found.episodes, found.frames = len(dataset), dataset.total_frames
+    found.groot = groot_gaps(origin, {codec for one in examined for codec in one.codecs.values()})
     found.defects += [defect for one in examined for defect in one.defects]
     tables = [one.table for one in examined if one.table]
     moments = {one.table.episode_index: one.moments for one in examined if one.table}
-    of_metadata = check_notes, check_info, check_json_text, check_tasks, check_episodes_table, check_modality
-    checks = [check(origin) for check in of_metadata]  # generators: each runs when it is read
+    of_metadata = check_interruption, check_notes, check_info, check_json_text, check_tasks, check_episodes_table
+    checks = [check(origin) for check in (*of_metadata, check_modality)]  # generators: each runs when it is read
     checks += [check_layout(origin, tables), check_schemas(origin, tables), check_stats(origin, moments)]
     for defects in (*checks, _across_episodes(origin, examined)):
         with collecting(found.defects):

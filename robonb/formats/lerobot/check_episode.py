@@ -6,6 +6,7 @@ __all__ = ['Columns', 'is_policy_input', 'Examined', 'examine']
 # %% ../../../nbs/lib/formats/lerobot/check_episode.ipynb #06954bc0
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from .check_video import TOLERANCE, check_video
 from .parquet import read_rows
 from .read import LeRobotRecording
 from .table import StoredTable
-from ...media.cameras import VideoClip
+from ...media.cameras import FrameSource
 from ...media.ranges import Array
 
 Columns = Mapping[str, Array]
@@ -54,6 +55,15 @@ def _check_timestamps(recording: LeRobotRecording, table: StoredTable, stored: A
         yield Defect("timestamps", f"they are up to {error.max():.3g} s off", table.path, number, lerobot=stops)
 
 # %% ../../../nbs/lib/formats/lerobot/check_episode.ipynb #953876ba
+def _check_tasks(episode: Episode, table: StoredTable, numbers: list[int]) -> Iterator[Defect]:
+    texts, place = {at: episode.label("task", at) for at in numbers}, (table.path, episode.episode_index)
+    if unlisted := sorted(set(texts.values()) - set(episode.tasks)):
+        yield Defect("task-list", f"{unlisted[0]!r:.80} is not listed", *place)
+    for at, text in texts.items():
+        if episode.recording.origin.labels["task"].get(at) != text:
+            yield Defect("unsure-task", f"lerobot does not read task {at} as {text!r:.80}", *place)
+
+
 def _check_values(
     episode: Episode, table: StoredTable, columns: Columns, labels: Mapping[str, str]
 ) -> Iterator[Defect]:
@@ -63,20 +73,15 @@ def _check_values(
             row, used = np.argwhere(~finite)[0, 0], is_policy_input(name)
             yield Defect("non-finite", f"first in row {row}", table.path, number, name, lerobot=used, groot=used)
     for name, kind in labels.items():
-        numbers = sorted(set(columns[name].ravel().tolist())) if name in columns else []
-        texts = {episode.label(kind, at) for at in numbers if at >= 0 or name == "task_index"}
-        if name == "task_index" and (unlisted := sorted(texts - set(episode.tasks))):
-            yield Defect("task-list", f"{unlisted[0]!r:.80} is not listed", table.path, number)
+        numbers = np.unique(columns[name]).tolist() if name in columns else []
+        if name == "task_index":
+            yield from _check_tasks(episode, table, numbers)
+        elif unknown := [at for at in numbers if at >= 0 and at not in episode.recording.labels(kind)]:
+            yield Defect("unknown-annotation", f"{kind} {unknown[0]} has no text", table.path, number, name)
 
 # %% ../../../nbs/lib/formats/lerobot/check_episode.ipynb #b48cc13a
-def _check_images(recording: LeRobotRecording, table: StoredTable, camera: str, deep: bool) -> Iterator[Defect]:
-    number, size = recording.episode_index, picture_shape(recording.origin.features[camera])[:2]
-    cells = plain(read_rows(table.path, [camera], table.rows or (range(table.length),))[0])
-    if "bytes" not in getattr(cells.type, "names", ()) or cells.field("bytes").null_count:
-        yield Defect("unmarked-images", "they are file names or bare bytes", table.path, number, camera)
-    if not deep:
-        return
-    images = recording.camera(camera)
+def _check_pictures(recording: LeRobotRecording, images: FrameSource, path: Path, camera: str) -> Iterator[Defect]:
+    size = picture_shape(recording.origin.features[camera])[:2]
     sound, fault = 0, ""
     try:
         for picture in images.pictures():
@@ -87,7 +92,17 @@ def _check_images(recording: LeRobotRecording, table: StoredTable, camera: str, 
     except DamagedError:
         fault = "cannot be decoded"
     if fault:
-        yield Defect("corrupt-image", f"frame {sound} {fault}", table.path, number, camera)
+        yield Defect("corrupt-image", f"frame {sound} {fault}", path, recording.episode_index, camera)
+
+
+def _check_images(recording: LeRobotRecording, table: StoredTable, camera: str, deep: bool) -> Iterator[Defect]:
+    cells = plain(read_rows(table.path, [camera], table.rows or (range(table.length),))[0])
+    if "bytes" not in getattr(cells.type, "names", ()) or cells.field("bytes").null_count:
+        yield Defect(
+            "unmarked-images", "they are file names or bare bytes", table.path, recording.episode_index, camera
+        )
+    if deep:
+        yield from _check_pictures(recording, recording.camera(camera), table.path, camera)
 
 # %% ../../../nbs/lib/formats/lerobot/check_episode.ipynb #596127d4
 @dataclass
@@ -103,7 +118,7 @@ class Examined:
 
 def _examine_rows(episode: Episode, recording: LeRobotRecording, labels: Mapping[str, str], found: Examined) -> None:
     table = recording.stored_table()
-    table.require_sound()
+    table.require_sound(recording.origin.declared_videos)
     rows, found.table = table.read(), table
     columns = {name: to_numpy(rows[name]) for name, feature in episode.features.items() if is_numeric(feature)}
     for name, values in columns.items():
@@ -114,6 +129,24 @@ def _examine_rows(episode: Episode, recording: LeRobotRecording, labels: Mapping
     found.defects += _check_numbering(recording, table, columns)
     found.defects += _check_timestamps(recording, table, columns["timestamp"])
     found.defects += _check_values(episode, table, columns, labels)
+
+
+def _examine_video(recording: LeRobotRecording, camera: str, deep: bool, found: Examined) -> None:
+    source, number = recording.camera(camera), recording.episode_index
+    if (available := source.available) < len(source):
+        source = source.take(np.arange(available))
+    if clip := source.video:
+        path = clip.path
+        found.codecs[camera], found.rates[camera] = clip.index.format.codec, clip.index.rate
+        found.defects += check_video(recording, camera, clip, clip.notes, deep)
+    else:
+        path = recording.unencoded_frames(camera)[0].parent
+        found.defects.append(Defect("unencoded-frames", "they are still PNG files", path, number, camera))
+        found.defects += _check_pictures(recording, source, path, camera) if deep else ()
+    if available < recording.length:
+        found.defects.append(
+            Defect("short-video", f"{available} frames for {recording.length} rows", path, number, camera)
+        )
 
 
 def examine(episode: Episode, labels: Mapping[str, str], deep: bool = False) -> Examined:
@@ -127,10 +160,7 @@ def examine(episode: Episode, labels: Mapping[str, str], deep: bool = False) -> 
     for camera in episode.cameras:
         with collecting(found.defects, number, camera):
             if camera in recording.origin.videos:
-                clip = recording.camera(camera)
-                assert isinstance(clip, VideoClip)
-                found.codecs[camera], found.rates[camera] = clip.index.format.codec, clip.index.rate
-                found.defects += check_video(recording, camera, clip, clip.notes, deep)
+                _examine_video(recording, camera, deep, found)
             elif found.table:
                 found.defects += _check_images(recording, found.table, camera, deep)
     return found

@@ -16,7 +16,7 @@ from ...core.errors import DamagedError
 from ...core.storage import reading, walk_files
 from ...data.columns import NUMERIC_DTYPES
 from ..check_codes import Defect
-from .parquet import parquet_outline
+from .parquet import open_parquet, parquet_outline
 from .read import LeRobotOrigin
 from .table import PANDAS_INDEX, StoredTable
 
@@ -104,4 +104,4 @@ def check_schemas(origin: LeRobotOrigin, tables: list[StoredTable]) -> Iterator[
     "How each data file wraps its columns."
     for at, path in enumerate(dict.fromkeys(table.path for table in tables)):
         with suppress(DamagedError), reading(path, pa.ArrowException):
-            yield from _check_schema(origin, path, pq.read_schema(path), first=at == 0)
+            yield from _check_schema(origin, path, open_parquet(path).schema_arrow, first=at == 0)

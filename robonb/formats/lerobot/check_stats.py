@@ -4,7 +4,7 @@
 __all__ = ['Moments', 'stats_fault', 'check_stats']
 
 # %% ../../../nbs/lib/formats/lerobot/check_stats.ipynb #06954bc0
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from ...core.errors import DamagedError
 from ...core.storage import read_json
 from ...data.camera_stats import trusted_camera_stats
-from ...data.columns import CAMERA_DTYPES, is_map
+from ...data.columns import CAMERA_DTYPES, camera_names, is_map
 from ...data.stats import MOMENTS, Stats, pooled
 from ..check_codes import Defect
 from . import layout
@@ -71,6 +71,13 @@ def _cannot_be_pooled(name: str, stats: Mapping[str, Any]) -> bool:
     return shapes.pop("count", ()) != (1,) or not set(shapes.values()) <= wanted
 
 
+def _unmeasured_cameras(origin: LeRobotOrigin, measured: Collection[str], path: Path) -> Iterator[Defect]:
+    "The older `make_dataset` overwrites each camera's statistics, and raises if there are none."
+    for name in camera_names(origin.features):
+        if name not in measured:
+            yield Defect("no-camera-stats", "", path, key=name)
+
+
 def _check_cameras(origin: LeRobotOrigin, stored: Mapping[str, Any], path: Path) -> Iterator[Defect]:
     for name, feature in origin.features.items():
         if feature["dtype"] in CAMERA_DTYPES and not DepthScale.of(feature):
@@ -85,14 +92,17 @@ def _check_episodes(origin: LeRobotOrigin, moments: Mapping[int, Moments]) -> It
     if read and not path.exists():
         yield Defect("missing-stats", "the file is missing", path)
         return
+    measured: set[str] = set()
     names = list(origin.features if read else {name for found in moments.values() for name in found})
     for number, stored in read_episode_stats(origin.root, origin.format, names):
         seen.add(number)
+        measured |= stored.keys()
         yield from _compare(origin, stored, moments.get(number, {}), path, number)
         if read:
             yield from _check_cameras(origin, stored, path)
             for name in (name for name, stats in stored.items() if _cannot_be_pooled(name, stats)):
                 yield Defect("bad-stats", "lerobot cannot pool their shapes", path, number, name, groot=False)
+    yield from _unmeasured_cameras(origin, measured, path) if read and seen else ()
     if not read or len(seen) >= len(origin.listed):  # lerobot pools the lines whatever their numbers
         return
     for number in sorted(moments.keys() - seen):
@@ -113,6 +123,8 @@ def _check_whole(origin: LeRobotOrigin, moments: Mapping[int, Moments]) -> Itera
     yield from _compare(origin, stored, actual, path)
     if read:
         yield from _check_cameras(origin, stored, path)
+    if origin.format == "v2.0":
+        yield from _unmeasured_cameras(origin, stored, path)
 
 
 def check_stats(origin: LeRobotOrigin, moments: Mapping[int, Moments]) -> Iterator[Defect]:

@@ -6,9 +6,10 @@ __all__ = ['loose_frames', 'ImageFiles', 'Interruption', 'find_interruption']
 # %% ../../../nbs/lib/formats/lerobot/interrupted.ipynb #6af00e90
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, takewhile
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ import pyarrow.parquet as pq
 from ...core.errors import DamagedError, counted, some
 from ...core.storage import read_json, reading
 from ...data.columns import BOOKKEEPING, to_numpy
-from .footer import rebuilt_footer
+from .footer import rebuilt_footer, undescribed_bytes
 from .layout import STATS
 from .locate import Files, end_to_end
 from .metadata import Entry, episode_tables
@@ -29,6 +30,10 @@ from .table import recorded_schema
 from ...media.index import index_video
 
 # %% ../../../nbs/lib/formats/lerobot/interrupted.ipynb #13a1d6d3
+def _video_cameras(info: Mapping[str, Any]) -> list[str]:
+    return [name for name, feature in info["features"].items() if feature.get("dtype") == "video"]
+
+
 def loose_frames(root: Path, camera: str, episode: int) -> list[Path]:
     "The PNG files of an episode's first frames, up to the first one that is missing."
     for joint in "_-":  # lerobot changed its spelling in v3.0
@@ -87,22 +92,38 @@ def _pointer(files: Files, path: Path) -> dict[str, int]:
     return {f"{files.prefix}chunk_index": int(chunk), f"{files.prefix}file_index": int(file)}
 
 # %% ../../../nbs/lib/formats/lerobot/interrupted.ipynb #7f2ab892
-def _whole_episodes(data: Files, path: Path, info: Mapping[str, Any], tasks: Mapping[int, str]) -> Iterator[Entry]:
-    "The episodes in a data file, up to the first one that is not whole."
+def _whole_episodes(
+    file: pq.ParquetFile, root: Path, numbers: range, total: int, tasks: Mapping[int, str]
+) -> list[Entry]:
+    "The episodes with these `numbers` in a v3.0 data file, up to the first one that is not whole."
+    entries = []
+    with suppress(DamagedError, KeyError, TypeError), reading(root, pa.ArrowException):
+        stats = read_json(root / STATS) if total else {}
+        for group, number in zip(range(file.num_row_groups), numbers, strict=False):
+            entry = _entry(rows := file.read_row_group(group, use_threads=False), tasks)
+            if entry["episode_index"] != number or (number < total and not _fits_stats(rows, stats)):
+                break
+            entries.append(entry)
+    return entries
+
+
+def _recover_file(
+    path: Path, data: Files, info: Mapping[str, Any], numbers: range, tasks: Mapping[int, str]
+) -> tuple[list[Entry], bool]:
+    "The whole episodes in a v3.0 data file, and whether it holds anything after them."
     with suppress(DamagedError, KeyError, TypeError), reading(path, pa.ArrowException):
-        stats, unfinished = read_json(data.template.root / STATS), is_unfinished(path)
-        footer = rebuilt_footer(path, recorded_schema(info["features"]), "frame_index") if unfinished else None
-        with pq.ParquetFile(path, metadata=footer) as file:
-            for group in range(file.num_row_groups):
-                rows = file.read_row_group(group, use_threads=False)
-                entry = _entry(rows, tasks) | _pointer(data, path)
-                if not _fits_stats(rows, stats):
-                    return
-                if footer:
-                    lend_footer(path, footer)
-                yield entry
+        footer_for = partial(rebuilt_footer, path, recorded_schema(info["features"]), "frame_index")
+        unfinished = is_unfinished(path)
+        with pq.ParquetFile(path, metadata=footer_for() if unfinished else None) as file:
+            entries = _whole_episodes(file, data.template.root, numbers, info["total_episodes"], tasks)
+        entries = [entry | _pointer(data, path) for entry in entries]
+        if not unfinished or not entries:
+            return entries, False
+        lend_footer(path, footer := footer_for(len(entries)))
+        return entries, undescribed_bytes(path, footer) > 0
+    return [], False
 
-
+# %% ../../../nbs/lib/formats/lerobot/interrupted.ipynb #35e8bd7e
 def _add_windows(videos: Files, entries: Sequence[Entry], lost_frames: int, fps: float) -> None:
     "Point the first entries at the video files that no episode names, if the frame counts leave no doubt."
     sizes = {}
@@ -123,7 +144,7 @@ def _add_windows(videos: Files, entries: Sequence[Entry], lost_frames: int, fps:
             f"{videos.prefix}to_timestamp": frames.stop / fps,
         }
 
-# %% ../../../nbs/lib/formats/lerobot/interrupted.ipynb #35e8bd7e
+# %% ../../../nbs/lib/formats/lerobot/interrupted.ipynb #ec30d497
 @dataclass(frozen=True)
 class Interruption:
     "What became of the episodes that a recorder saved but never listed."
@@ -131,6 +152,7 @@ class Interruption:
     path: Path  # the first unfinished file
     recovered: list[Entry] = field(default_factory=list)
     lost: range = range(0)
+    leaves_rows: bool = False  # whether a recovered file holds a part of one more episode
 
     @property
     def outcome(self) -> str:
@@ -138,26 +160,47 @@ class Interruption:
         return f"{text}, and {counted(len(self.lost), 'episode')} could not ({some(self.lost)})" if self.lost else text
 
 
-def find_interruption(
-    root: Path, info: Mapping[str, Any], listed: Sequence[Entry], tasks: Mapping[int, str]
+def _in_packed_files(
+    data: Files, info: Mapping[str, Any], numbers: range, tasks: Mapping[int, str]
 ) -> Interruption | None:
-    "The interruption of a v3.0 recording, if there was one."
-    total, first = info.get("total_episodes"), listed[-1]["episode_index"] + 1 if listed else 0
-    if type(total) is not int or not first < total < 2**53:
-        return None
-    data = Files(root, info, listed)
+    root, listed = data.template.root, data.entries
     unfinished = next(filter(is_unfinished, [*data.unnamed, *episode_tables(root)]), None)
     if unfinished is None:
         return None
-    recovered: list[Entry] = []
+    recovered, leaves_rows = list[Entry](), False
     for path in data.unnamed if None not in data.sharing else ():
-        for entry in _whole_episodes(data, path, info, tasks):
-            if entry["episode_index"] == first + len(recovered) < total:
-                recovered.append(entry)
+        entries, holds_more = _recover_file(path, data, info, numbers[len(recovered) :], tasks)
+        recovered, leaves_rows = recovered + entries, leaves_rows or holds_more
     stated = info.get("total_frames")
     lost_frames = stated - sum(entry["length"] for entry in (*listed, *recovered)) if type(stated) is int else 0
-    for camera in (name for name, feature in info["features"].items() if feature.get("dtype") == "video"):
+    for camera in _video_cameras(info):
         videos = Files(root, info, listed, camera)
         if None not in videos.sharing:  # else the files begin with frames of listed episodes
             _add_windows(videos, recovered, max(lost_frames, 0), info["fps"])
-    return Interruption(unfinished, recovered, range(first + len(recovered), total))
+    lost = range(numbers.start + len(recovered), info["total_episodes"])
+    return Interruption(unfinished, recovered, lost, leaves_rows) if recovered or lost else None
+
+
+def _in_own_file(data: Files, number: int, tasks: Mapping[int, str]) -> Interruption | None:
+    "v2.x writes an episode's rows, then its videos, and only then lists it."
+    path = data.paths({"episode_index": number})[0]
+    with suppress(DamagedError, KeyError, TypeError), reading(path, pa.ArrowException), pq.ParquetFile(path) as file:
+        entry = _entry(file.read(list(BOOKKEEPING), use_threads=False), tasks)
+        return Interruption(path, [entry]) if entry["episode_index"] == number else None
+    return None
+
+# %% ../../../nbs/lib/formats/lerobot/interrupted.ipynb #353813f7
+def find_interruption(
+    root: Path, info: Mapping[str, Any], listed: Sequence[Entry], tasks: Mapping[int, str]
+) -> Interruption | None:
+    "The interruption that left episodes of a recording unlisted, if there was one."
+    total, first = info.get("total_episodes"), listed[-1]["episode_index"] + 1 if listed else 0
+    if type(total) is not int or not first <= total < 2**53:
+        return None
+    was_saving = any(loose_frames(root, camera, total) for camera in _video_cameras(info))
+    if first == total and not was_saving:
+        return None
+    data = Files(root, info, listed)
+    if data.template.packed:
+        return _in_packed_files(data, info, range(first, total + was_saving), tasks)
+    return _in_own_file(data, total, tasks) if first == total else None

@@ -101,10 +101,11 @@ class LeRobotOrigin(Origin):
             self.notes.append(Note("bad-modality", f"modality.json is not used: {error.cause}"))
 
     def _read_episodes(self) -> None:
-        self.listed, self.interruption = read_entries(self.root, self.format), None
+        self.listed = read_entries(self.root, self.format)
         if self.format == "v3.0":
             self.notes += correct_lengths(self.root, self.info, self.listed)
-            self.interruption = find_interruption(self.root, self.info, self.listed, self.labels["task"])
+        self.interruption = find_interruption(self.root, self.info, self.listed, self.labels["task"])
+        if self.format == "v3.0":
             _require_episodes_table(self)
         if self.interruption:
             self.listed += self.interruption.recovered
@@ -181,7 +182,7 @@ class LeRobotOrigin(Origin):
                     raise DamagedError("length-mismatch", path, f"it holds {found} frames where {expected} belong")
 
     def holds_unlisted_rows(self) -> bool:
-        if self.interruption and self.interruption.lost:
+        if self.interruption and (self.interruption.lost or self.interruption.leaves_rows):
             return True
         listed = {entry["episode_index"] for entry in self.entries}
         return self.data.template.packed and not listed.issuperset(self.data.found_by_number)

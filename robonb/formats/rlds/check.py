@@ -5,14 +5,13 @@ __all__ = ['inspect_rlds']
 
 # %% ../../../nbs/lib/formats/rlds/check.ipynb #06954bc0
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor
 from functools import partial
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 
-from ...core.parallel import map_in_parts
+from ...core.context import LOCAL, Context
 from ...core.remote import fetch
 from ...core.settings import cache_folder
 from ..check_codes import Defect, Inspection, collecting
@@ -54,23 +53,18 @@ def _inspect_shard(recordings: Sequence[RldsRecording], deep: bool) -> tuple[lis
     return defects, steps
 
 
-def inspect_rlds(
-    root: Path,
-    split: str | None = None,
-    deep: bool = False,
-    workers: int | None = None,
-    executor: Executor | None = None,
-) -> Inspection:
+def inspect_rlds(root: Path, context: Context = LOCAL, deep: bool = False, split: str | None = None) -> Inspection:
     "Everything that is wrong with a TFDS version folder; by default with all its splits."
-    found, cache = Inspection(root), cache_folder()
+    found, cache = Inspection(root, own_reader="TFDS"), cache_folder(context.cache_dir)
     with collecting(found.defects):
         found.origin = origin = RldsOrigin(root, cache, split or "all", None, None)
     if not found.origin:
         return found
     fetch(stretch.shard.path for stretch in origin.stretches)
     shards = [list(group) for _, group in groupby(origin.recordings, lambda recording: recording.stretch)]
-    results = map_in_parts(partial(_inspect_shard, deep=deep), shards, workers, executor, "Checking", "shards")
+    results = context.on_workers(partial(_inspect_shard, deep=deep), shards, "Checking", "shards")
     found.defects += [defect for defects, _ in results for defect in defects]
     found.frames, found.rewritable = sum(steps for _, steps in results), True
+    found.episodes = len(origin.recordings)
     found.opening = [f"split={origin.split!r}"] * bool(split or len(origin.info.splits) > 1)
     return found
