@@ -89,9 +89,8 @@ def test_many_episodes_with_one_cause_are_one_finding(tmp_path):
             path(root, episode).write_text("version https://git-lfs.github.com/spec/v1")
     result = rb.check(root)
     (finding,) = result.errors
-    assert (
-        codes_of_raw(result) == {"lfs-pointer"} and finding.episodes == tuple(range(1, 40)) and len(finding.files) == 78
-    )
+    assert codes_of_raw(result) == {"lfs-pointer"}
+    assert finding.episodes == tuple(range(1, 40)) and len(finding.files) == 78
     assert "git lfs pull" in finding.advice and "39 episodes" in finding.advice and "episodes 1-39" in finding.place
 
 
@@ -153,6 +152,12 @@ def test_a_view_is_checked_as_it_would_be_written(sound, tmp_path, monkeypatch, 
     assert result.verdicts["lerobot v2.1"].ok == (not found) and not list((tmp_path / "cache").glob("check-*"))
     fixed = rb.check(run(result.verdicts["lerobot v3.0"].fix, ds=view))
     assert fixed.verdicts["lerobot v3.0"].ok and not fixed.findings
+
+
+def test_data_from_arrays_is_checked_as_it_would_be_written(tmp_path):
+    actions = np.float32([[[0, 1], [1, 1]], [[2, 1], [np.nan, 1]]])
+    result = rb.check(rb.from_episodes([{"action": one} for one in actions], 10, "pick", cache_dir=tmp_path))
+    assert [(one.code, one.episodes) for one in result.findings] == [("non-finite", (1,))]
 
 
 def test_a_view_of_which_nothing_can_be_written_is_a_finding(sound, tmp_path):
@@ -248,9 +253,8 @@ def test_text_from_the_dataset_stays_text(tmp_path):
     page, saved = result._repr_html_().encode(), json.loads((tmp_path / "new/result.json").read_text())
     assert b"&lt;script&gt;" in page and b"<script>" not in page and b"<i>" not in page
     assert b"\x1b" not in result.summary().encode()
-    assert (
-        saved["ok"] and saved["findings"][0]["code"] == "absent-feature" and not saved["verdicts"]["Isaac-GR00T"]["ok"]
-    )
+    assert saved["ok"] and saved["findings"][0]["code"] == "absent-feature"
+    assert not saved["verdicts"]["Isaac-GR00T"]["ok"]
 
 
 def test_wrong_arguments_raise_and_a_wrong_folder_is_a_finding(sound):

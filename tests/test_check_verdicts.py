@@ -33,6 +33,8 @@ def fault_in(view):
         for one, end in zip(NUMBERS, last, strict=True)
         for at in range(end + 1)
     ]
+    if isinstance(batch.get(CAMERA), list):
+        return "texts in place of frames"
     pictures = batch.get(CAMERA, np.zeros((1, 3, 64, 96))).transpose(0, 2, 3, 1) * 255
     right = {
         "frames": read_numbers(pictures) == [chunk[0] for chunk in chunks],
@@ -62,7 +64,7 @@ def test_the_verdict_on_a_variant_is_lerobots(variants, version, kind):
     root, fault = variants[version, kind]
     result = rb.check(root)
     assert result.verdicts[f"lerobot {version}"].ok == (not fault), fault or "lerobot reads it correctly"
-    assert result.ok == (not fault or kind == "no camera statistics")  # one option of the trainer does without
+    assert result.ok == (not fault or codes(result) == {"no-camera-stats"})  # an option does without
 
 
 @pytest.mark.parametrize("version", VERSIONS)

@@ -190,6 +190,7 @@ READABLE = {
         "windows end with the file": window_ends(lambda ends: ends * 0 + ends[-1]),
         "windows end at zero": window_ends(lambda ends: ends * 0),
         "lengths off by one": episodes_with(length=[6, 10, 0]),
+        "no episode numbers": episodes_without("episode_index"),
         "stray episodes table": text_in("meta/episodes/backup.parquet", "oops"),
         "wrong data pointer": point_at_the_wrong_file,
         "no time columns": episodes_without("_timestamp"),
@@ -258,6 +259,10 @@ def test_a_short_window_never_takes_the_next_episodes_frames(tmp_path):
 
 def leave_as_pngs(root, episode=2, frames=None):
     video_path(root, episode).write_bytes(b"")
+    write_pngs(root, episode, frames)
+
+
+def write_pngs(root, episode, frames=None):
     folder = root / f"images/{CAMERA}/episode_{episode:06d}"
     folder.mkdir(parents=True)
     for at, number in enumerate(NUMBERS[episode][:frames]):

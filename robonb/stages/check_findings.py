@@ -17,6 +17,7 @@ from ..data.source import Origin
 from ..formats.check_codes import Defect, Inspection, Severity
 from ..formats.destination import beside
 from ..formats.lerobot import layout
+from ..formats.registry import output_format
 from ..media.ranges import runs
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
@@ -43,7 +44,7 @@ def _free_path(found: Inspection, origin: Origin, version: str | None) -> Path:
     if found.view is not None:  # its source need not be a folder
         paths = (Path(f"dataset_{suffix}") for suffix in suffixes)
     else:
-        paths = (beside(origin, suffix, version or origin.format) for suffix in suffixes)
+        paths = (beside(origin, suffix, output_format(version, origin.format)) for suffix in suffixes)
     return next(path for path in paths if not path.exists())
 
 # %% ../../nbs/lib/stages/check_findings.ipynb #af8e41c6

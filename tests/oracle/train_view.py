@@ -1,4 +1,4 @@
-"""Runs in an oracle environment: what `make_dataset` gives a trainer from each dataset, with action chunks of three steps."""
+"""Runs in an oracle environment: what `make_dataset` gives a trainer from each dataset, in chunks of three actions."""
 
 import importlib.machinery
 import pickle

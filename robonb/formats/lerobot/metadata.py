@@ -89,15 +89,22 @@ def finished_tables(root: Path) -> list[Path]:
     return tables
 
 
+def _episode_rows(root: Path, wanted: str) -> Iterator[tuple[Path, dict[str, Any]]]:
+    "Some columns of a v3.0 episodes table. Rows without a number count by position, as they do for lerobot."
+    rows = ((path, row) for path in finished_tables(root) for row in _table_rows(path, wanted))
+    for position, (path, row) in enumerate(rows):
+        row.setdefault("episode_index", position)
+        yield path, row
+
+
 def stored_entries(root: Path, version: str) -> Iterator[tuple[Path, Entry]]:
     "Each line or row about an episode as it is stored, with its file."
     if version != "v3.0":
         path = root / EPISODES_JSONL
         yield from ((path, entry) for entry in read_jsonl(path))
         return
-    for path in finished_tables(root):
-        rows = _table_rows(path, "(?!stats/|__index_level_)")
-        yield from ((path, {key: value for key, value in row.items() if value is not None}) for row in rows)
+    for path, row in _episode_rows(root, "(?!stats/|__index_level_)"):
+        yield path, {key: value for key, value in row.items() if value is not None}
 
 
 def row_range_length(entry: Entry) -> int | None:
@@ -135,19 +142,19 @@ def read_episode_stats(root: Path, version: str, features: list[str]) -> Iterato
             number = whole_number(line.get("episode_index"), root / EPISODE_STATS, "episode_index")
             yield number, {name: stats[name] for name in features if isinstance(stats.get(name), dict)}
         return
-    for path in finished_tables(root):
-        for row in _table_rows(path, f"episode_index$|stats/({'|'.join(map(re.escape, features))})/"):
-            number, stats = row.pop("episode_index"), {}
-            for column, value in row.items():
-                feature, _, name = column.removeprefix("stats/").rpartition("/")
-                stats.setdefault(feature, {})[name] = value
-            yield number, stats
+    for _path, row in _episode_rows(root, f"episode_index$|stats/({'|'.join(map(re.escape, features))})/"):
+        number, stats = row.pop("episode_index"), {}
+        for column, value in row.items():
+            feature, _, name = column.removeprefix("stats/").rpartition("/")
+            stats.setdefault(feature, {})[name] = value
+        yield number, stats
 
 # %% ../../../nbs/lib/formats/lerobot/metadata.ipynb #b73c605c
 @dataclass
 class Labels:
     "A table of tasks or subtasks, by number."
 
+    rows: int = 0
     texts: dict[int, str] = field(default_factory=dict)  # of a number with several, the last
     extras: dict[int, dict[str, Any]] = field(default_factory=dict)  # whatever else is stored with a text
     unsure: dict[int, list[str]] = field(default_factory=dict)  # the numbers that have no text, or several
@@ -169,7 +176,7 @@ def _label_numbers(path: Path, rows: list[dict[str, Any]], key: str) -> Sequence
 # %% ../../../nbs/lib/formats/lerobot/metadata.ipynb #1fd9d529
 def _labels_by_number(path: Path, kind: str) -> Labels:
     rows = list(read_jsonl(path)) if path.suffix == ".jsonl" else _table_rows(path, "")
-    labels, found = Labels(), dict[int, list[str]]()
+    labels, found = Labels(rows=len(rows)), dict[int, list[str]]()
     for number, row in zip(_label_numbers(path, rows, f"{kind}_index"), rows, strict=True):
         texts = found.setdefault(number, [])
         candidates = [kind, "__index_level_0__"] if kind in row else ["__index_level_0__", *row]

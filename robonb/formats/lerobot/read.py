@@ -78,7 +78,7 @@ class LeRobotOrigin(Origin):
         self._read_modality()
         self._read_episodes()
         self._read_features()
-        self.notes += disorder(self.info, self.format, self.listed, len(self.labels["task"]))
+        self.notes += disorder(self.info, self.format, self.listed, self.label_tables["task"].rows)
         self.types = {
             name: (item["dtype"], tuple(item["shape"]))
             for name, item in self.features.items()
@@ -293,14 +293,14 @@ class LeRobotRecording(Recording):
         return history_of(line | {"unread_lines": unread[number]})
 
     def files(self, cameras: Collection[str] | None = None) -> list[Path]:
-        paths = list(self.origin.data.paths(self.entry))
+        tables, videos = list(self.origin.data.paths(self.entry)), list[Path]()
         for camera, files in self.origin.videos.items():
             if cameras is None or camera in cameras:
-                paths += self.unencoded_frames(camera) or files.paths(self.entry)
-        if not any(map(is_placeholder, paths)):  # the rows may be elsewhere, but it takes reading to know
+                videos += self.unencoded_frames(camera) or files.paths(self.entry)
+        if not any(map(is_placeholder, tables + videos)):  # the rows may be elsewhere, but it takes reading to know
             with suppress(DamagedError):
-                paths.append(self.stored_table().path)
-        return paths
+                tables = [self.stored_table().path]
+        return tables + videos
 
 # %% ../../../nbs/lib/formats/lerobot/read.ipynb #90ff5cb1
 def _require_episodes_table(origin: LeRobotOrigin) -> None:
