@@ -282,3 +282,17 @@ def test_the_fix_and_the_advice_each_remove_their_finding(sound, tmp_path, code)
     for outcome in outcomes:
         result = rb.check(outcome, deep=True)
         assert code not in {one.code for one in result.findings} and result.ok, result
+
+
+@pytest.mark.extras
+def test_the_way_from_rlds_without_a_rate_to_lerobot_works(tmp_path, monkeypatch):
+    from rlds_data import numbered_rlds
+
+    monkeypatch.chdir(tmp_path)
+    root = numbered_rlds(tmp_path / "in")
+    verdict = rb.check(root).verdicts["lerobot v2.1"]
+    assert verdict.fix is None
+    by_advice = eval(verdict.advice[verdict.advice.index("rb.") :], {"rb": rb, "RATE": 5})
+    dataset = rb.open_dataset(root, fps=5)
+    by_fix = eval(rb.check(dataset).verdicts["lerobot v2.1"].fix, {"rb": rb, "ds": dataset})
+    assert all(rb.check(written).verdicts["lerobot v2.1"].ok for written in (by_advice, by_fix))

@@ -224,7 +224,7 @@ class Inspection:
     opening: list[str] = field(default_factory=list)  # arguments that a fixing call needs to open the same episodes
     own_reader: str | None = None  # the program that reads the format, if that is not lerobot
     groot: GrootGaps | None = None  # None: they show only after a conversion
-    view: Dataset | None = None  # what was checked, if that is not a stored dataset
+    view: Dataset | None = None  # what was checked, if a fix must start from it and not from a path
 
 # %% ../../nbs/lib/formats/check_codes.ipynb #dab71f7b
 @contextmanager

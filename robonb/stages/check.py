@@ -6,6 +6,7 @@ __all__ = ['check']
 # %% ../../nbs/lib/stages/check.ipynb #f24972e9
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -51,14 +52,15 @@ def _inspect_folder(folder: Path, split: str | None, context: Context, deep: boo
 
 
 def _inspect_dataset(dataset: Dataset, context: Context, deep: bool) -> Inspection:
+    if not len(dataset):
+        raise ParameterError("The view has no episodes, so there is nothing to check.")
     origin = dataset.origins[0]
     format = format_of(origin.format)
     if not (format and format.checker and is_as_stored(dataset)):
         return inspect_view(dataset, context, deep)
     found = _inspect_folder(origin.root, getattr(origin, "split", None), context, deep)
-    if found.origin and found.origin.fps != origin.fps and "fps" in format.options:
-        found.opening.append(f"fps={origin.fps}")
-        found.origin = origin
+    if found.origin and format.options:  # a fix must keep the options that it was opened with
+        return replace(found, origin=origin, view=dataset)
     return found
 
 # %% ../../nbs/lib/stages/check.ipynb #e3275352

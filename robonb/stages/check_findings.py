@@ -160,7 +160,7 @@ def _lerobot_verdict(found: Inspection, version: str) -> Verdict:
         reasons = [_stored_as(found, origin), *_reasons([one for one in stopping if one.kind.remedy != "rewrite"])]
     fix = fixing_call(found, stopping, version) if reasons and all(one.kind.remedy for one in stopping) else None
     if fix and origin and not origin.fps:
-        call = f"{fix[:-1]}, fps=RATE)" if found.view is None else "open_dataset(path, fps=RATE)"
+        call = f"{fix[:-1]}, fps=RATE)" if found.view is None else "rb.open_dataset(path, fps=RATE)"
         return Verdict(False, tuple(reasons), advice=f"Its control rate is not stored. Give it in {call}")
     return Verdict(not reasons, tuple(reasons), fix)
 
