@@ -2,6 +2,7 @@
 
 import shutil
 
+import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -257,6 +258,19 @@ def test_a_short_window_never_takes_the_next_episodes_frames(tmp_path):
     assert_holds(rewritten(root, skip_broken=True), [NUMBERS[0], NUMBERS[1][:-1], NUMBERS[2]])
 
 
+def test_a_frame_that_is_missing_mid_episode_is_not_taken_for_a_short_end(tmp_path):
+    root = dataset_in("v3.0", tmp_path / "in", lengths=[40, 200])
+    numbers = [number for episode in numbers_of([40, 200]) for number in episode]
+    with av.open(str(next(root.rglob("*.mp4"))), "w") as file:
+        stream = file.add_stream("h264", 30, width=96, height=64, options={"bf": "0"})
+        for at in (at for at in range(240) if at != 10):
+            frame = av.VideoFrame.from_ndarray(paint_number(numbers[at]), "rgb24")
+            frame.pts = at
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+    assert_holds(rewritten(root, skip_broken=True), [numbers[40:]])
+
+
 def leave_as_pngs(root, episode=2, frames=None):
     video_path(root, episode).write_bytes(b"")
     write_pngs(root, episode, frames)
@@ -405,7 +419,7 @@ REFUSED = [
     ("v2.1", one_table_with(action=[[1.0]] * 11), r"episode 1.*action has rows of \[1\]"),
     ("v2.1", one_table_with(action=[[1e200, 0.2]] * 11), "episode 1.*float32 cannot hold"),
     ("v2.1", one_table_with(extra=[0] * 11), "episode 1.*other episodes lack: extra"),
-    ("v2.1", lambda root: write_numbered_video(video_path(root, 2), range(5)), "5 frames for 13 rows"),
+    ("v2.1", lambda root: write_numbered_video(video_path(root, 2), range(9)), "9 frames for 13 rows"),
     ("v2.1", drifting_rows_and_long_video, "timestamps do not say"),
     ("v2.1", lambda root: write_numbered_video(video_path(root, 0), range(40), fps=60), "60 fps against 30"),
     ("v2.1", lambda root: video_path(root, 1).write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),

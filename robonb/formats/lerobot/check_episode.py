@@ -118,8 +118,9 @@ class Examined:
 
 def _examine_rows(episode: Episode, recording: LeRobotRecording, labels: Mapping[str, str], found: Examined) -> None:
     table = recording.stored_table()
-    table.require_sound(recording.origin.declared_videos)
-    rows, found.table = table.read(), table
+    rows = table.read()
+    table.require_sound(recording.origin.declared_videos, rows)
+    found.table = table
     columns = {name: to_numpy(rows[name]) for name, feature in episode.features.items() if is_numeric(feature)}
     for name, values in columns.items():
         if name not in BOOKKEEPING and np.isfinite(values).all():

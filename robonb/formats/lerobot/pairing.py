@@ -24,8 +24,8 @@ def frame_at(index: VideoIndex, seconds: float | Array) -> Array:
 
 # %% ../../../nbs/lib/formats/lerobot/pairing.ipynb #95d3dd7e
 def is_nearly_whole(frames: int, length: int) -> bool:
-    "Whether a camera lacks at most 5 frames, or 5% of them."
-    return frames > 0 and length - frames <= max(5, length // 20)
+    "Whether a camera lacks at most 3 frames, or 1% of them."
+    return frames > 0 and length - frames <= max(3, length // 100)
 
 
 def _before_first_gap(index: VideoIndex, window: range, fps: float) -> range:

@@ -96,9 +96,10 @@ class StoredTable:
         table = read_rows(self.path, [name for name in names if name in stored], rows)
         return pa.table({name: self._column(table, name) for name in names})
 
-    def require_sound(self, videos: Collection[str] = ()) -> None:
-        "Raise if the file has columns that other episodes lack, or if its rows are out of order."
-        order = self.read(["frame_index", "timestamp"])
+    def require_sound(self, videos: Collection[str] = (), rows: pa.Table | None = None) -> None:
+        "Raise if the file has columns that other episodes lack, or if its rows, read here or given, are out of order."
+        names = ["frame_index", "timestamp"]
+        order = self.read(names) if rows is None else rows.select(names)
         stored, _ = parquet_outline(self.path)
         known = {*self.types, *videos}
         if others := [name for name in stored if name not in known and not name.startswith(PANDAS_INDEX)]:
