@@ -1,7 +1,9 @@
 """The lerobot verdicts, held against `make_dataset` of lerobot 0.3.3 (v2.1) and 0.7.1 (v3.0)."""
 
+import multiprocessing
 import pickle
 import shutil
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -121,6 +123,13 @@ def test_every_saved_episode_of_a_killed_recording_is_recovered(killed, tmp_path
         assert_recorded(fixed[-1], range(4 if root.name == "resumed" else 3))
         assert not codes(rb.check(fixed[-1])) and contents(root) == before
     assert [view.get("error") for view in trainer_views(version, fixed, tmp_path)] == [None] * len(fixed)
+
+
+@pytest.mark.parametrize("killed", ["v3.0"], indirect=True)
+def test_other_processes_read_recovered_rows_and_frames(killed, tmp_path):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert_recorded(rb.convert(killed[0] / "saving", tmp_path / "out", executor=pool), range(3))
+        assert rb.check(killed[0] / "saving", executor=pool).to_dict() == rb.check(killed[0] / "saving").to_dict()
 
 
 @pytest.mark.parametrize("killed", ["v3.0"], indirect=True)

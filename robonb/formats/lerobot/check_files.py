@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from ...core.errors import DamagedError
 from ...core.storage import reading, walk_files
