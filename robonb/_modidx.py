@@ -1596,6 +1596,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'robonb/formats/lerobot/metadata.py'),
                                                  'robonb.formats.lerobot.metadata.Labels.as_listed': ( 'lib/formats/lerobot/metadata.html#labels.as_listed',
                                                                                                        'robonb/formats/lerobot/metadata.py'),
+                                                 'robonb.formats.lerobot.metadata._episode_rows': ( 'lib/formats/lerobot/metadata.html#_episode_rows',
+                                                                                                    'robonb/formats/lerobot/metadata.py'),
                                                  'robonb.formats.lerobot.metadata._label_numbers': ( 'lib/formats/lerobot/metadata.html#_label_numbers',
                                                                                                      'robonb/formats/lerobot/metadata.py'),
                                                  'robonb.formats.lerobot.metadata._labels_by_number': ( 'lib/formats/lerobot/metadata.html#_labels_by_number',
