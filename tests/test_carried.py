@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from helpers import VERSIONS, add_column, editing, encoded, read_lines, read_meta
+from helpers import VERSIONS, add_column, editing, encoded, read_lines, read_meta, table_path
 from oracles import run_oracle
 
 import robonb as rb
@@ -97,6 +97,23 @@ def test_a_card_keeps_its_credits_and_describes_the_new_dataset(tmp_path):
     assert text.count("It now has") == 1 and "It now has 1 episode and 16 frames" in text
     assert json.loads(text.split("```")[1].removeprefix("json")) == read_meta(twice)
     assert (root / "README.md").read_text() == card
+
+
+def test_digits_that_a_rewrite_rounds_away_are_named_and_set_aside(tmp_path):
+    root = numbered_dataset(tmp_path / "in", [4] * 3, columns=[{"clock": np.zeros(4, np.float32)}] * 3)
+    with editing(table_path(root, 1)) as columns:
+        columns["clock"] = 1.7e9 + np.arange(4) / 30
+    stored = table_path(root, 1).read_bytes()
+    result = rb.write_dataset(root, in_place=True)
+    assert "clock is rounded to float32" in str(result) and table_path(result.removed_path, 1).read_bytes() == stored
+
+
+def test_a_new_modality_does_not_lose_one_that_could_not_be_read(tmp_path):
+    root = numbered_dataset(tmp_path / "in")
+    (root / "meta/modality.json").write_text('{"state": ')
+    modality = {"state": {"arm": {"start": 0, "end": 2}}}
+    rb.write_dataset(rb.open_dataset(root).with_info(modality=modality), in_place=True)
+    assert read_meta(root, "modality") == modality and (root / "meta/modality.json.unread").read_text() == '{"state": '
 
 
 def with_a_dead_sensor(root):

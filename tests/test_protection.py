@@ -127,7 +127,9 @@ def test_modes_survive_an_edit_in_place(tmp_path, format):
 
 
 def truncate(path):
-    path.write_bytes(path.read_bytes()[:-200])
+    content = path.read_bytes()
+    path.unlink()  # it may be a link to the source's file
+    path.write_bytes(content[:-200])
 
 
 @pytest.mark.parametrize("harm", [os.unlink, truncate])

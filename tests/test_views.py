@@ -157,7 +157,7 @@ def test_names_modality_statistics_and_provenance_follow(rich, tmp_path):
 def test_an_entry_of_modality_that_no_longer_fits_is_left_out_and_named(rich):
     view = rich.select_joints("action", ["lift", "pan", "grip"])
     assert view.modality["action"] == {"hand": {"start": 2, "end": 3}}
-    assert [note.code for note in view.notes if "action.arm" in repr(note)] == ["stale-modality"]
+    assert [note.code for note in view.notes if "action.arm" in repr(note)] == ["stale-metadata"]
 
 
 def with_other_depths(root):

@@ -67,8 +67,9 @@ def used_labels(episode: Episode, columns: Mapping[str, str]) -> UsedLabels:
     for name, numbers in _numbers(episode, columns).items():
         meant = [number for number in numbers if number >= 0 or name == "task_index"]  # a negative annotation is none
         texts[name] = {number: episode.label(columns[name], number) for number in meant}
-    gone = _tasks_in_stored_rows(episode) if episode.changed() & Change.ROWS else set()
-    gone -= {text for labels in texts.values() for text in labels.values()}
+    gone = set(episode.tasks).difference(*(labels.values() for labels in texts.values()))
+    if gone:  # a listed task that no row ever had stays listed
+        gone &= _tasks_in_stored_rows(episode) if episode.changed() & Change.ROWS else set()
     listed = [task for task in episode.tasks if task not in gone]
     return UsedLabels(texts, list(dict.fromkeys([*listed, *texts["task_index"].values()])))
 

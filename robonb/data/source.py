@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from ..core.cache import digest
 from ..core.context import Context
-from ..core.errors import DamagedError, RobonbError
+from ..core.errors import DamagedError, Note, RobonbError
 from ..core.storage import is_mirrored
 from .columns import BOOKKEEPING, Features, from_numpy, row_bytes
 from ..media.cameras import FrameSource
@@ -157,6 +157,10 @@ class Recording(ABC):
 
     def require_writable(self, cameras: Collection[str]) -> None:  # noqa: B027
         "Raise `DamagedError` if the rows and these cameras can be read, but a copy would change their meaning."
+
+    def losses(self) -> list[Note]:
+        "What is stored in its rows, but does not come through `read`."
+        return []
 
     def row_bytes(self) -> float:
         "Roughly how much room a row takes in a table."

@@ -15,7 +15,7 @@ from typing import ClassVar, Generic, TypeVar
 from .. import __version__
 from ..core.cache import digest
 from ..core.context import Context, Options
-from ..core.errors import DamagedError, Note, OutputError, RobonbError, located
+from ..core.errors import DamagedError, Note, NothingLeftError, OutputError, located
 from ..core.manifest import read_manifest, write_manifest
 from ..core.parameters import Count
 from ..core.staging import staging
@@ -25,6 +25,7 @@ from ..data.columns import short_name
 from ..data.dataset import Dataset, is_as_stored
 from ..data.episode import Episode
 from ..data.lazy import is_lazy, prepared
+from .carried import carried_over
 from .destination import Destination
 from .registry import loaded, written_format
 from .write_result import Skipped, WriteResult, place_of
@@ -58,7 +59,8 @@ class Writing(Options):
 class Survey(Generic[Found]):
     "What a format's first look found in each episode, and the episodes that are damaged."
 
-    dataset: Dataset
+    view: Dataset
+    dataset: Dataset  # the same, described as it is to be written
     found: list[tuple[Episode, Found]] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     shortened: list[Episode] = field(default_factory=list)  # cut to the length of their video
@@ -70,7 +72,7 @@ class Survey(Generic[Found]):
         if fit := [(episode, found) for episode, found in self.found if episode not in gone]:
             return fit
         first = f" The first damaged one: {self.skipped[0].error}" if self.skipped else ""
-        raise RobonbError(f"No episode is left to write.{first}{_way_past(self.skipped)}")
+        raise NothingLeftError(f"No episode is left to write.{first}{_way_past(self.skipped)}")
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ def _way_past(skipped: Sequence[Skipped]) -> str:
     episode = skipped[0].episode
     broken = {one.error.camera for one in skipped}
     sound = [short_name(name) for name in episode.cameras if not {name, episode.stored_name(name)} & broken]
-    return f". To write the rest without that camera, set cameras={sound}"
+    return f". To write the rest without that camera, give a job cameras={sound}, or use ds.select_cameras({sound})"
 
 
 def survey_of(
@@ -121,7 +123,7 @@ def survey_of(
     "What `look` finds in the episodes that are fit to be written, and the rest. The first may be `known` already."
     for origin in dataset.origins:
         origin.require_unchanged()
-    survey, members = Survey[Found](dataset), prepared(dataset, context).members
+    survey, members = Survey[Found](dataset, dataset), prepared(dataset, context).members
     survey.found += zip(members, known, strict=False)
     members = members[len(known) :]
     results = context.in_threads(partial(_looked_over, look, skip_broken), members, "Checking")
@@ -142,7 +144,7 @@ def survey_of(
 def _advice(survey: Survey[Found], damaged: Sequence[Skipped]) -> str:
     with suppress(DamagedError):
         if _cut_to_video(damaged[0].episode) is not damaged[0].episode:
-            return ". Set skip_broken=True to cut the rows to match"
+            return ". Set skip_broken=True to cut the rows to match, and to leave out episodes with other damage"
     return ". Set skip_broken=True to write the other episodes" if survey.found else _way_past(damaged)
 
 # %% ../../nbs/lib/formats/writer.ipynb #2eaa55c7
@@ -169,6 +171,7 @@ class Writer(ABC, Generic[Found, Plan]):
     options: Writing
     context: Context
 
+    carries_files: ClassVar[bool] = False  # whether the source's other files go into the output
     holds_splits: ClassVar[bool] = False  # whether one dataset can hold a training and a validation set
 
     @abstractmethod
@@ -206,7 +209,7 @@ class Writer(ABC, Generic[Found, Plan]):
         edits = self.destination.in_place and not all(is_as_stored(part) for part in parts.values())
         if self.options.dry_run:
             self.destination.require_not_done(edits)
-            outcomes = {name: self.preview(self.plan(survey)) for name, survey in surveys.items()}
+            outcomes = {name: self.preview(self._planned(survey)) for name, survey in surveys.items()}
             return self._results(surveys, outcomes, self.destination.dry_run_notes(_needless(outcomes)), None)
         job = digest(self.version, self.options.pixels, list(parts), [episode.key for episode in episodes])
         with staging(self.destination.path) as stage:
@@ -221,10 +224,15 @@ class Writer(ABC, Generic[Found, Plan]):
     def _survey(self, dataset: Dataset) -> Survey[Found]:
         return survey_of(dataset, self.look(dataset), self.options.skip_broken, self.context, self.known(dataset))
 
+    def _planned(self, survey: Survey[Found]) -> Plan:
+        episodes = [episode for episode, _ in survey.fit]
+        survey.dataset = carried_over(survey.view, episodes, self.carries_files)
+        return self.plan(survey)
+
     def _staged(self, survey: Survey[Found], runner: Runner, root: Path) -> Outcome:
         while True:
             try:
-                outcome = self.execute(self.plan(survey), runner, root)
+                outcome = self.execute(self._planned(survey), runner, root)
                 break
             except DamagedError as error:
                 if not self.options.skip_broken or not (blamed := _blamed(survey, error)):

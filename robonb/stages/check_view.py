@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..core.context import Context
-from ..core.errors import RobonbError
+from ..core.errors import NothingLeftError
 from ..core.settings import cache_folder
 from ..data.dataset import Dataset
 from ..data.episode import Episode
@@ -57,9 +57,7 @@ def inspect_view(view: Dataset, context: Context, deep: bool) -> Inspection:
         writer = writer_for(view.origins, Path(folder, "view"), version, Writing(skip_broken=True), context)
         try:
             written = writer.write({"": view})[""]
-        except RobonbError as error:
-            if not str(error).startswith("No episode is left"):
-                raise
+        except NothingLeftError as error:
             return Inspection(Path(view.name), defects=[Defect("no-episodes", str(error))], view=view)
         inside = replace(context, cache_dir=Path(folder, "cache"))
         found: Inspection = loaded(written_format(version).checker or "")(written.path, inside, deep)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from ...core.errors import Note, ParameterError
+from ...core.errors import STALE_METADATA, Note, ParameterError
 from robonb.data.columns import (
     Feature,
     Features,
@@ -106,7 +106,7 @@ class ColumnEdit(Edit):
     def notes(self, before: Description) -> list[Note]:
         lost = sorted(entry_names(before.modality) - entry_names(self.modality(before)))
         text = f"Entries of modality.json that no longer fit {self.name} are left out"
-        return [Note("stale-modality", text, name) for name in lost]
+        return [Note(STALE_METADATA, text, name) for name in lost]
 
     def name_before(self, name: str) -> str | None:
         return None if name == self.name else name

@@ -83,7 +83,7 @@ def kept_episodes(dataset: Dataset, version: str) -> list[Surveyed]:
             labels=UsedLabels(no_text if kept else every_text, episode.tasks),
             metadata=episode.metadata,
             notes=[],
-            leaves_frames=False,
+            is_partly_read=False,
             kept_at={key: entry[key] for key in pointer_keys},
         )
         kept.append(one)

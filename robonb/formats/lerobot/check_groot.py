@@ -5,16 +5,15 @@ __all__ = ['check_modality', 'starter_modality', 'groot_gaps']
 
 # %% ../../../nbs/lib/formats/lerobot/check_groot.ipynb #a39d6bf2
 import math
-import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from ...core.errors import DamagedError, some
-from ...core.storage import inside, read_json
+from ...core.storage import read_json
 from ...data.columns import Features, colour_cameras, modality_camera, short_name
 from ...data.stats import MOMENTS
+from ..carried import fits_a_file
 from ..check_codes import Defect, GrootGaps
 from . import layout
 from .read import LeRobotOrigin
@@ -34,12 +33,6 @@ def _entry_fault(section: str, name: str, entry: Mapping[str, Any], features: Fe
     return "" if fits or section == "annotation" else f"takes {start}:{end} of the {width} values of {column}"
 
 
-def _fits_a_file(root: Path, template: str) -> bool:
-    with suppress(DamagedError, ValueError):
-        return any(root.glob(str(inside(root, re.sub(r"({[^}]*})+", "*", template)).relative_to(root))))
-    return False
-
-
 def check_modality(origin: LeRobotOrigin) -> Iterator[Defect]:
     "Every entry of modality.json must name something that is stored."
     for section in layout.MODALITY_SECTIONS:
@@ -47,7 +40,7 @@ def check_modality(origin: LeRobotOrigin) -> Iterator[Defect]:
             if fault := _entry_fault(section, name, entry or {}, origin.features):
                 yield Defect("bad-modality", f"{section}.{name} {fault}", origin.root / layout.MODALITY)
     template = origin.info.get("mask_path")
-    if (origin.modality or {}).get("mask") and not (isinstance(template, str) and _fits_a_file(origin.root, template)):
+    if (origin.modality or {}).get("mask") and not (isinstance(template, str) and fits_a_file(origin.root, template)):
         yield Defect("bad-modality", "it names masks, and mask_path leads to none", origin.root / layout.MODALITY)
 
 # %% ../../../nbs/lib/formats/lerobot/check_groot.ipynb #6d3e2cce

@@ -74,7 +74,7 @@ def _kept_stats(plan: Plan, one: Surveyed) -> PackedStats:
         for camera in plan.dataset.cameras if plan.version == "v3.0" else ():
             kept[camera] = dict(one.episode.recording.camera_stats(camera) or {})
         return kept
-    for camera in plan.dataset.cameras if not one.leaves_frames else ():
+    for camera in plan.dataset.cameras if not one.is_partly_read else ():
         if stats := kept_camera_stats(one.episode, camera, camera in plan.depth_cameras):
             kept[camera] = stats
     return kept

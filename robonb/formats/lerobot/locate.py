@@ -46,17 +46,23 @@ class Files:
     def __init__(self, root: Path, info: Mapping[str, Any], entries: Sequence[Entry], camera: str = "") -> None:
         self.entries, self.camera, self.chunks_size = entries, camera, info["chunks_size"]
         self._counted: dict[Path | None, dict[int, tuple[Path, range]]] = {}
+        self._named: dict[int, Path | None] = {}
         self.prefix = f"videos/{camera}/" if camera else "data/"
         key, self.notes = "video_path" if camera else "data_path", []
         standard = [PathTemplate(root, paths[bool(camera)]) for paths in STANDARD_PATHS.values()]
         is_packed = self.prefix + "file_index" in (entries or [{}])[0]
         self.template = PathTemplate(root, info[key]) if info.get(key) else standard[is_packed]
         if not self.any_exist() and (fitting := [template for template in standard if template.existing(camera)]):
-            self.template = fitting[0]
+            self.template, self._named = fitting[0], {}
             self.notes.append(Note("wrong-template", f"No file fits info.json's {key}; the standard layout is read"))
 
     def named(self, entry: Entry) -> Path | None:
         "The file that the metadata names for an episode, if it names one."
+        if (number := entry["episode_index"]) not in self._named:
+            self._named[number] = self._path_in(entry)
+        return self._named[number]
+
+    def _path_in(self, entry: Entry) -> Path | None:
         number, table = entry["episode_index"], self.template.root / EPISODES_FOLDER
         if self.template.packed and self.prefix + "file_index" not in entry:
             return None

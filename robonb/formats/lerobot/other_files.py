@@ -23,7 +23,7 @@ from ...data.edits.base import Change
 from ...data.source import Origin
 from ..carried import keeps_its_frames
 from .card import CARD
-from .layout import INFO, LABEL_TABLES
+from .layout import INFO, LABEL_TABLES, MODALITY
 from .plan import Plan
 from .scores import find_scores
 
@@ -137,6 +137,8 @@ def find_other_files(plan: Plan) -> OtherFiles:
             path = origin.root / name
             if reason := by_name[name] or _reason_by_content(origin.root, name, intact, name in numbered):
                 found.notes.append(replace(reason, place=f"{origin.name}/{reason.place}"))
+            elif name == MODALITY and plan.dataset.modality is not None:  # one that could not be read
+                found.carried.setdefault(f"{MODALITY}.unread", path)
             elif not filecmp.cmp(found.carried.setdefault(name, path), path, shallow=found.carried[name] == path):
                 found.notes.append(
                     Note("file-clash", "Inputs have different files of one name; the first is kept", name)

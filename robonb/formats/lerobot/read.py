@@ -36,7 +36,7 @@ from robonb.formats.lerobot.metadata import (
     stored_version,
 )
 from .pairing import is_nearly_whole, pair_frames, same_rate
-from .parquet import is_unfinished, parquet_outline
+from .parquet import float64_columns, is_unfinished, parquet_outline
 from robonb.formats.lerobot.reconcile import (
     cameras_never_recorded,
     correct_lengths,
@@ -158,6 +158,10 @@ class LeRobotOrigin(Origin):
         return {text: number for number, text in self.labels["task"].items()}
 
     def own_files(self) -> set[str]:
+        return set(self._own_files)
+
+    @functools.cached_property
+    def _own_files(self) -> set[str]:
         paths: set[Path] = set()
         for files in (self.data, *self.videos.values()):
             paths |= {path for entries in files.sharing.values() for path in files.paths(entries[0])}
@@ -207,6 +211,11 @@ class LeRobotRecording(Recording):
         if kind == "task":
             return self.origin.label_tables[kind].as_listed(self.tasks)
         return self.origin.labels.get(kind, {})
+
+    def losses(self) -> list[Note]:
+        wide = float64_columns(self.stored_table().path) - {"timestamp"}
+        rounded = sorted(name for name in wide if self.origin.types.get(name, ("",))[0] == "float32")
+        return [Note("rounded", f"{name} is rounded to float32, as the other episodes store it") for name in rounded]
 
     def row_bytes(self) -> float:
         return self.stored_table().row_bytes()

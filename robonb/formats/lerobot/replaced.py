@@ -4,6 +4,7 @@
 __all__ = ['needless_in_place']
 
 # %% ../../../nbs/lib/formats/lerobot/replaced.ipynb #9090034b
+from ...core.errors import STALE_METADATA
 from ...core.manifest import MANIFEST
 from ...core.storage import walk_files
 from .execute import Execution
@@ -19,13 +20,13 @@ def needless_in_place(execution: Execution, others: OtherFiles) -> set[str]:
         return set()
     partly_lost = list(plan.damaged)
     for one, written in zip(plan.episodes, execution.written, strict=True):
-        if one.leaves_frames or written.lost_audio or written.lost_messages or any(unasked_encodings(plan, one)):
+        if one.is_partly_read or written.lost_audio or written.lost_messages or any(unasked_encodings(plan, one)):
             partly_lost.append(one.episode)
     own = [episode.recording for episode in partly_lost if episode.recording.origin is origin]
     kept = {path.relative_to(origin.root).as_posix() for recording in own for path in recording.files()}
     needless = rewritten_files(plan, origin) - kept
     has_strays = any(STRAY.match(name) and name not in needless for name in walk_files(origin.root))
-    if kept or has_strays or "stale-modality" in codes:
+    if kept or has_strays or STALE_METADATA in codes:
         needless = {name for name in needless if not name.startswith("meta/")}
     else:
         needless.add(MANIFEST)

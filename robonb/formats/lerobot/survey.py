@@ -59,7 +59,7 @@ class Surveyed:
     labels: UsedLabels
     metadata: Mapping[str, Any]
     notes: list[Note]
-    leaves_frames: bool  # its videos hold frames that belong to no row
+    is_partly_read: bool  # its files hold frames, or digits, that the episode lacks
     kept_at: Mapping[str, Any] | None = None  # if an append leaves it as it is: its pointers in the episodes table
 
 # %% ../../../nbs/lib/formats/lerobot/survey.ipynb #d0fbac1e
@@ -76,18 +76,18 @@ def survey(episode: Episode, columns: Mapping[str, str], every_column: bool = Fa
     if every_column:
         episode.table()
     labels = used_labels(episode, columns)
-    footage, pairing = {}, list[Note]()
+    footage, losses = {}, episode.recording.losses()
     for camera in (name for name, feature in episode.features.items() if feature["dtype"] == "video"):
         with located(episode.episode_index, camera):
             source = episode.camera(camera)
             footage[camera] = Footage.of(source, known_rate(episode.fps))
-        pairing += source.video.notes if source.video else ()
+        losses += source.video.notes if source.video else ()
     return Surveyed(
         episode=episode,
         row_bytes=episode.recording.row_bytes(),
         footage=footage,
         labels=labels,
         metadata=episode.metadata,
-        notes=[Note(note.code, note.text, place_of(episode)) for note in pairing + _emptied_spans(episode)],
-        leaves_frames=bool(pairing),
+        notes=[Note(note.code, note.text, place_of(episode)) for note in losses + _emptied_spans(episode)],
+        is_partly_read=bool(losses),
     )

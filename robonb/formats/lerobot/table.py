@@ -41,11 +41,13 @@ def conform(column: pa.ChunkedArray, name: str, dtype: str, shape: tuple[int, ..
         return plain(column).cast(_language_type(name))
     if dtype not in NUMERIC_DTYPES | {"string"} or -1 in shape:
         return plain(column)
+    wanted = pa.string() if dtype == "string" else pa.from_numpy_dtype(np.dtype(dtype))
+    if shape == (1,) and column.type == wanted and not column.null_count:
+        return plain(column)
     values, found = unnest(column)
     flat_or_same = len(found) <= 1 or [size for size in found if size != 1] == [size for size in shape if size != 1]
     if -1 in found or math.prod(found) != math.prod(shape) or not flat_or_same:
         raise ValueError(f"has rows of {'varying length' if -1 in found else list(found)}, not of {list(shape)}")
-    wanted = pa.string() if dtype == "string" else pa.from_numpy_dtype(np.dtype(dtype))
     if values.type != wanted:
         stored, values = values, values.cast(wanted)
         rounding = 1e-7 if dtype == "float32" and pa.types.is_floating(stored.type) else 0  # lerobot rounds too

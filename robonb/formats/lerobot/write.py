@@ -19,8 +19,9 @@ from ...data.dataset import Dataset
 from ...data.episode import Episode
 from ...data.numbering import label_columns
 from .append import kept_episodes
+from .card import update_card
 from .execute import Execution
-from .other_files import OtherFiles, find_other_files
+from .other_files import OtherFiles, find_other_files, is_edited
 from .plan import Plan, plan_notes
 from .replaced import needless_in_place
 from .scores import write_scores
@@ -38,6 +39,8 @@ def _kept_files(execution: Execution) -> list[str]:
 @dataclass(frozen=True)
 class LeRobotWriter(Writer[Surveyed, Plan]):
     "Writes v2.1 or v3.0."
+
+    carries_files = True
 
     def shaped(self, dataset: Dataset, keys: Keys) -> Dataset:
         pixels = self.options.pixels
@@ -75,6 +78,8 @@ class LeRobotWriter(Writer[Surveyed, Plan]):
         for name, source in others.carried.items():
             if not filecmp.cmp(source, root / name):
                 raise RobonbError(f"{source} changed while it was being copied. Run again.")
+        if is_edited(plan) or plan.version != plan.dataset.format:
+            update_card(root)
         return self._outcome(execution, others, [written.reencoded_frames for written in execution.written])
 
     def _carry(self, others: OtherFiles, root: Path) -> None:
@@ -95,7 +100,8 @@ class LeRobotWriter(Writer[Surveyed, Plan]):
         plan = execution.plan
         notes: list[Note] = [*plan_notes(plan), *execution.notes, *meta_notes(plan), *others.notes]
         needless = needless_in_place(execution, others) if self.options.in_place else set()
-        needless |= {name for name, path in others.carried.items() if path == self.destination.path / name}
+        own = [path for path in others.carried.values() if path.is_relative_to(self.destination.path)]
+        needless |= {path.relative_to(self.destination.path).as_posix() for path in own}
         return Outcome(
             episodes=[one.episode for one in plan.episodes],
             cameras=plan.dataset.cameras,

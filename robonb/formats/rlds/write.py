@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import tensorflow_datasets as tfds
 
-from ...core.errors import Note, ParameterError, RobonbError, located, raise_damage
+from ...core.errors import Note, NothingLeftError, ParameterError, located, raise_damage
 from ...core.storage import read_json, walk_files, write_json, write_jsonl
 from ...core.tasks import Runner, move_in
 from ...data.columns import is_text, row_bytes
@@ -125,7 +125,7 @@ class RldsWriter(Writer[EpisodePart, _Plan]):
         notes = [Note("discarded", text, place_of(episode)) for episode in dataset if episode.discarded]
         members = [episode for episode in dataset if not episode.discarded]
         if notes and not members:
-            raise RobonbError("No episode is left to write: all are discarded, and RLDS cannot mark them.")
+            raise NothingLeftError("No episode is left to write: all are discarded, and RLDS cannot mark them.")
         return replace(dataset, members=members, notes=[*dataset.notes, *notes, *suggestions(dataset.features)])
 
     def look(self, dataset: Dataset) -> Callable[[Episode], EpisodePart]:
