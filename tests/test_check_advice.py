@@ -266,7 +266,7 @@ def cases():
             yield pytest.param(code, marks=[pytest.mark.extras] * (version == "rlds"))
 
 
-@pytest.mark.parametrize("code", cases())
+@pytest.mark.parametrize("code", list(cases()))
 def test_the_fix_and_the_advice_each_remove_their_finding(sound, tmp_path, code):
     version, damage = SHOWN_BY[code]
     if version not in sound:
