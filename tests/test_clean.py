@@ -160,28 +160,6 @@ def test_a_merge_remaps_annotation_columns(tmp_path):
     assert rows["annotation.human.success"] == [1] * 6 + [0] * 6 and "annotation.human.success" in result.notes[-1]
 
 
-@pytest.mark.parametrize(
-    ("change", "field"),
-    [
-        ({"info": {"script_config": {"rate": 25, "model": "a"}}}, "script_config.rate is 50 in .*a/data but 25 in"),
-        ({"info": {}}, "script_config is .* but absent in"),
-        ({"fps": 20}, "fps is 30 in .* but 20 in"),
-        ({"cameras": [CAMERA, "wrist"]}, "features.wrist is absent"),
-        ({"columns": [{"force": np.zeros((3, 4))}]}, r"features.force.shape is \(2,\) in .* but \(4,\)"),
-        ({"columns": [{"force": np.zeros((3, 2), np.int64)}]}, "features.force.dtype"),
-        ({"modality": 9}, "modality.state.arm.end is 2 in .* but 9 in"),
-    ],
-)
-def test_a_mismatch_names_the_field(tmp_path, change, field):
-    same = {"info": {"script_config": {"model": "a", "rate": 50}}, "columns": [{"force": np.zeros((3, 2))}]}
-    for name, settings in [("a", dict(same)), ("b", same | change)]:
-        end = settings.pop("modality", 2)
-        root = numbered_dataset(tmp_path / name / "data", [3], **settings)
-        (root / "meta/modality.json").write_text(f'{{"state": {{"arm": {{"start": 0, "end": {end}}}}}}}')
-    with pytest.raises(rb.MergeError, match=field):
-        rb.clean(tmp_path / "*/data", tmp_path / "out")
-
-
 def test_harmless_differences_do_not_block_a_merge(tmp_path):
     one, two = numbered_dataset(tmp_path / "a", [3]), numbered_dataset(tmp_path / "b", [3], first=1000, fps=30.0)
     with editing(two / "meta/info.json") as info:

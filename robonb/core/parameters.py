@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['Arguments', 'Returned', 'Typed', 'Unset', 'PathParameter', 'PathsParameter', 'Names', 'Count', 'ImageSize', 'Before',
-           'checked', 'with_options_of', 'job_arguments']
+           'path_text', 'split_names', 'checked', 'with_options_of', 'job_arguments']
 
 # %% ../../nbs/lib/core/parameters.ipynb #666c71e1
 import ast
@@ -43,7 +43,8 @@ def _count(value: Any) -> Any:
     return value
 
 
-def _path_text(value: Any) -> Any:
+def path_text(value: Any) -> Any:
+    "A path as it is; raises `ValueError` for what a command line made of one."
     if isinstance(value, os.PathLike) and not isinstance(value, Path):  # the result of another job
         return os.fspath(value)
     if isinstance(value, int | float):
@@ -53,7 +54,7 @@ def _path_text(value: Any) -> Any:
     return value
 
 # %% ../../nbs/lib/core/parameters.ipynb #b3f73c55
-def _names(value: Any) -> Any:
+def split_names(value: Any) -> Any:
     "A list that was typed as one argument: `top,wrist`, or `[top, wrist]`."
     if not isinstance(value, str):
         return value
@@ -74,9 +75,9 @@ def _mapping(value: Any) -> Any:
 
 Typed = Before(_mapping)
 Unset = Before(lambda value: None if value == "" else value)  # for options whose default elsewhere is the empty string
-PathParameter = Annotated[str | os.PathLike[str], Before(_path_text)]
-PathsParameter = Annotated[list[PathParameter] | PathParameter, Before(_path_text)]
-Names = Annotated[Sequence[str], Before(_names)]
+PathParameter = Annotated[str | os.PathLike[str], Before(path_text)]
+PathsParameter = Annotated[list[PathParameter] | PathParameter, Before(path_text)]
+Names = Annotated[Sequence[str], Before(split_names)]
 Count = Annotated[int, Before(_count)]
 ImageSize = Annotated[
     tuple[Count, Count] | None, Before(lambda size: (size, size) if isinstance(size, Integral) else size)

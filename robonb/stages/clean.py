@@ -4,132 +4,39 @@
 __all__ = ['clean']
 
 # %% ../../nbs/lib/stages/clean.ipynb #06954bc0
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Annotated
-
-import numpy as np
+from typing import Any
 
 from ..core.context import Context, public
-from ..core.errors import DamagedError, RobonbError, some
-from ..core.parallel import parallel_map
-from ..core.parameters import Before, Names, PathParameter, PathsParameter
-from ..data.dataset import Dataset
-from ..data.edits.cuts import Detector, detect
-from ..data.episode import Episode, known_rate
-from ..data.history import recorded_as
-from ..data.idle import MARGIN, THRESHOLD, Where, idle_frames
-from ..data.lazy import prepared
-from ..data.stale import POSE_COLUMN, is_tracked, read_poses, stale_mask, zero_rows
-from ..formats.destination import beside
-from ..formats.io import concat, writer_for
-from ..formats.registry import output_format
+from ..core.parameters import PathParameter
+from ..formats.io import Opening
 from ..formats.writer import Writing
-from ..media.ranges import Array
-from .clean_report import CleanResult, Judged, Reason
-from .inputs import open_inputs
+from .clean_report import CleanResult
+from .editing import Editing
+from .judging import Cleaning
+from .pipeline import Job, run
 
-# %% ../../nbs/lib/stages/clean.ipynb #1c0f9089
-@dataclass(frozen=True)
-class _StaleRule:
-    pose_column: str
-    keep_planner_frames: bool
-
-    def reasons(self, episode: Episode) -> Array:
-        poses, valid = read_poses(episode, self.pose_column, self.keep_planner_frames)
-        stale, zero = stale_mask(poses, valid), zero_rows(poses)
-        reasons = np.select([stale & zero, stale, zero], [Reason.ZERO, Reason.FROZEN, Reason.PLANNER], Reason.KEPT)
-        return reasons.astype(np.uint8)
-
-    def why_not(self, episode: Episode) -> str | None:
-        "Why the rule cannot judge an episode, if it cannot."
-        if self.pose_column not in episode:
-            similar = [name for name in episode.features if "pose" in name.lower()]
-            return f"it has no column {self.pose_column}" + (f" (it has {some(similar)})" if similar else "")
-        if not is_tracked(episode, self.pose_column):
-            return f"{self.pose_column} is zero throughout, so no tracker was in use"
-        return None
-
-# %% ../../nbs/lib/stages/clean.ipynb #7229e622
-def _with_rules(
-    inputs: Sequence[Dataset], rule: _StaleRule | None
-) -> tuple[list[tuple[Episode, _StaleRule | None]], list[str]]:
-    "Each episode with the rule that holds for it, and why an input has none."
-    work, remarks = list[tuple[Episode, _StaleRule | None]](), []
-    for episode in (episode for dataset in inputs for episode in dataset):
-        if why_not := rule and rule.why_not(episode):
-            remarks.append(f"Nothing in {recorded_as(episode.recording).source} was judged stale: {why_not}")
-        work.append((episode, None if why_not else rule))
-    return work, list(dict.fromkeys(remarks))
-
-
-def _judge(episode: Episode, rule: _StaleRule | None, idle: Detector | None, remove_discarded: bool) -> Judged:
-    nothing = np.zeros(0, np.uint8)
-    if remove_discarded and episode.discarded:
-        return Judged(episode, nothing, None, discarded=True)
-    try:
-        reasons = rule.reasons(episode) if rule else np.zeros(episode.table(["frame_index"]).num_rows, np.uint8)
-        if idle and len(live := np.flatnonzero(reasons < Reason.FROZEN)):  # a dropout's zeros would look like motion
-            reasons[live[detect(idle, episode[live])]] = Reason.IDLE
-    except DamagedError:  # the writer meets the same damage, and raises or skips
-        return Judged(episode, nothing, episode)
-    kept = episode[reasons < Reason.FROZEN]
-    return Judged(episode, reasons, kept if len(kept) else None)
-
-
-def _require_some_kept(judged: Sequence[Judged]) -> None:
-    if judged and not any(one.kept for one in judged):
-        discarded = sum(one.discarded for one in judged)
-        raise RobonbError(
-            f"No episode is left to write: {discarded} discarded, {len(judged) - discarded} with no frame left."
-        )
-
-# %% ../../nbs/lib/stages/clean.ipynb #0b420c86
-def _idle_choice(value: object) -> object:
-    text = str(value).strip().lower()
-    return None if text in ("none", "false", "off", "no") else text
-
-
+# %% ../../nbs/lib/stages/clean.ipynb #4144b62c
 @public
 def clean(
-    dataset_path: PathsParameter | None = None,
+    dataset_path: Any = None,
     output_path: PathParameter | None = None,
     *,
     dataset_list: PathParameter | None = None,
-    split: str | None = None,
-    fps: float | None = None,
-    remove_stale_smpl: bool = True,
-    remove_discarded: bool = True,
-    pose_column: str = POSE_COLUMN,
-    keep_planner_frames: bool = True,
-    trim_idle: Annotated[Where | None, Before(_idle_choice)] = None,
-    idle_threshold: float = THRESHOLD,
-    idle_margin: float = MARGIN,
-    action_keys: Names | None = None,
-    split_at_gaps: bool = False,
     format: str | float | None = None,
+    cleaning: Cleaning,
+    editing: Editing,
+    opening: Opening,
     writing: Writing,
     context: Context,
 ) -> CleanResult:
-    "Remove stale frames and discarded episodes from one or more recordings, and write them as one dataset."
-    inputs = open_inputs(dataset_path, dataset_list, split=split, fps=fps, force_download=context.force_download)
-    merged = concat(inputs)
-    version = output_format(format, merged.format)
-    known_rate(merged.fps)
-    if output_path is None and len(inputs) == 1 and not writing.in_place:
-        output_path = beside(merged.origins[0], "cleaned", version)
-    writer = writer_for(merged.origins, output_path, version, writing, context)
-    rule = _StaleRule(pose_column, keep_planner_frames) if remove_stale_smpl else None
-    work, remarks = _with_rules([prepared(merged, context)], rule)
-    idle = trim_idle and partial(
-        idle_frames, where=trim_idle, threshold=idle_threshold, margin=idle_margin, action_keys=action_keys
-    )
-    judged = parallel_map(
-        lambda job: _judge(*job, idle, remove_discarded), work, workers=context.num_workers, label="Reading"
-    )
-    _require_some_kept(judged)
-    view = replace(merged, members=[one.kept for one in judged if one.kept])
-    view = view.split_at_gaps() if split_at_gaps else view
-    written = writer.write({"": view})[""]
-    return CleanResult(judged, written, remarks)
+    """Remove stale frames and discarded episodes from one or more recordings, and write them as one dataset.
+
+    `dataset_path` is a path, a pattern, a dataset, a view, or a list of them. For one input, `output_path` is
+    `<dataset_path>_cleaned` by default. `remove_stale_smpl` and `remove_discarded` switch the two rules off.
+    `trim_idle` also removes waiting: "start", "end", "both" or "all". `action_keys` names the columns that must be
+    still then. The options that select, edit and write are those of `rb.convert`.
+
+    >>> rb.clean("recordings/monday", "monday_v3", exclude_episodes="3, 17-20", trim_idle="both", format="v3.0")
+    """
+    job = Job(dataset_path, dataset_list, output_path, format, editing, opening, writing, context, cleaning)
+    return CleanResult(run(job))

@@ -4,6 +4,8 @@
 __all__ = ['timeline', 'frames_around_cuts']
 
 # %% ../../nbs/lib/viz/cuts.ipynb #f3556e4a
+from collections.abc import Callable, Sequence
+
 import numpy as np
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
@@ -12,10 +14,12 @@ from matplotlib.patches import Patch
 from ..core.markup import Html
 from ..core.parallel import parallel_map
 from ..data.columns import picture_shape
-from ..data.episode import known_rate
+from ..data.episode import Episode, known_rate
 from ..formats.io import open_dataset
+from ..formats.registry import written_format
 from ..media.ranges import Array, runs
-from ..stages.clean_report import CleanResult, Judged, Reason
+from ..stages.job_result import JobResult, Written
+from ..stages.judging import Judged, Reason
 from .pictures import Picture, render, viewable
 
 _STYLES: dict[Reason | str, tuple[str, str]] = {
@@ -34,9 +38,9 @@ def _name(one: Judged) -> str:
     return f"{source if len(source) <= 20 else '…' + source[-19:]} {one.source.episode_index}"
 
 
-def timeline(result: CleanResult, most: int = 80) -> Picture:
+def timeline(result: JobResult, most: int = 80) -> Picture:
     "A bar per episode, coloured by what became of each frame. Of many episodes, those that lost most."
-    lost = {one: len(one.source) - result.frames_kept(one) for one in result.judged}
+    lost = {one: result.frames_given(one) - int((one.reasons < Reason.FROZEN).sum()) for one in result.judged}
     chosen = set(sorted(lost, key=lambda one: -lost[one])[:most])
     shown = [one for one in result.judged if one in chosen]
     boxes: dict[Reason | str, list[list[tuple[float, float]]]] = {key: [] for key in _STYLES}
@@ -45,7 +49,7 @@ def timeline(result: CleanResult, most: int = 80) -> Picture:
             reason: runs(np.flatnonzero(one.reasons == reason)) for reason in Reason
         }
         if (outcome := result.outcome(one)) in _STYLES:
-            stretches = {outcome: (range(len(one.source)),)}
+            stretches = {outcome: (range(result.frames_given(one)),)}
         for key, found in stretches.items():
             seconds = np.reshape([(run.start, run.stop) for run in found], (-1, 2)) / known_rate(one.source.fps)
             for start, end in seconds:
@@ -56,7 +60,7 @@ def timeline(result: CleanResult, most: int = 80) -> Picture:
     for key, corners in boxes.items():
         axes.add_collection(PolyCollection(corners, facecolors=_STYLES[key][1]))
     axes.set(
-        xlim=(0, max(len(one.source) / known_rate(one.source.fps) for one in shown)),
+        xlim=(0, max(result.frames_given(one) / known_rate(one.source.fps) for one in shown)),
         ylim=(len(shown) - 0.4, -0.6),
         yticks=[],
     )
@@ -70,26 +74,46 @@ def timeline(result: CleanResult, most: int = 80) -> Picture:
     return render(figure)
 
 # %% ../../nbs/lib/viz/cuts.ipynb #6887d9b7
-def frames_around_cuts(result: CleanResult, most: int = 4) -> Picture | Html:
+def _reader(result: JobResult) -> Callable[[Written], Episode]:
+    "A function that gives a written episode to read frames from."
+    stored = {}
+    for part in result.parts.values():
+        if not part.dry_run and written_format(part.format).rewrites_in_place:
+            stored[part.path] = open_dataset(part.path)
+    return lambda one: stored[one.part.path][one.number] if one.part.path in stored else one.episode
+
+
+def _neighbours(outputs: Sequence[Written], cut: range) -> dict[str, tuple[Written, int]]:
+    "The written frames before and after some stored ones, each as an episode and a position in it."
+    found = {}
+    for written in outputs:
+        rows = written.episode.rows
+        if rows[0] < cut.start:
+            found["before"] = written, int(np.searchsorted(rows, cut.start)) - 1
+        if rows[-1] >= cut.stop and "after" not in found:
+            found["after"] = written, int(np.searchsorted(rows, cut.stop))
+    return found
+
+# %% ../../nbs/lib/viz/cuts.ipynb #bdbd4b8f
+def frames_around_cuts(result: JobResult, most: int = 4) -> Picture | Html:
     "The last frame before and the first frame after each of the largest cuts, from the first camera."
-    cuts = [(one, cut) for one, new in result.outputs.items() if new for cut in one.cuts]
+    cuts = [(one, cut) for one, outputs in result.outputs.items() if outputs for cut in one.cuts]
     cuts = sorted(cuts, key=lambda pair: -len(pair[1]))[:most]
     if not cuts or not cuts[0][0].source.cameras:
         text = "The dataset has no camera." if cuts else "No episode was cut."
         return Html(text, text)
-    planned = result.written.episodes
-    episodes = planned if result.written.dry_run else open_dataset(result.output_path).members
-    camera = episodes[0].cameras[0]
-    height, width = picture_shape(episodes[0].features[camera])[:2]
+    readable, first = _reader(result), result.outputs[cuts[0][0]][0].episode
+    camera = first.cameras[0]
+    height, width = picture_shape(first.features[camera])[:2]
     size = max(1, round(240 * height / width)), 240
 
-    def sides(pair: tuple[Judged, range]) -> dict[int, Array]:
-        found: dict[int, Array] = {}
-        for at in result.outputs[pair[0]]:
-            positions = np.flatnonzero(np.isin(planned[at].rows, [pair[1].start - 1, pair[1].stop]))
-            if len(positions):
-                frames = viewable(episodes[at].frames(camera, positions, size))
-                found |= zip(planned[at].rows[positions].tolist(), frames, strict=True)
+    def sides(pair: tuple[Judged, range]) -> dict[str, tuple[str, Array]]:
+        blank = np.full((*size, 3), 240, np.uint8)
+        found = {"before": ("nothing before: the episode's start", blank)}
+        found["after"] = "nothing after: the episode's end", blank
+        for side, (written, at) in _neighbours(result.outputs[pair[0]], pair[0].stored_frames(pair[1])).items():
+            frame = viewable(readable(written).frames(camera, [at], size))[0]
+            found[side] = f"{side}: frame {written.episode.rows[at]}", frame
         return found
 
     cell, lines = size[0] + 50, -(-len(cuts) // 2)
@@ -98,8 +122,7 @@ def frames_around_cuts(result: CleanResult, most: int = 4) -> Picture | Html:
         left, bottom = 5 + at % 2 * 505, (lines - 1 - at // 2) * cell + 8
         title = f"{_name(one)}: {len(cut)} frames ({len(cut) / known_rate(one.source.fps):.2f} s) removed"
         figure.text(left, bottom + size[0] + 22, title, transform=None, size=9.5, weight="bold")
-        for x, frame, side, edge in ((left, cut.start - 1, "before", "start"), (left + 244, cut.stop, "after", "end")):
-            caption = f"{side}: frame {frame}" if frame in frames else f"nothing {side}: the episode's {edge}"
+        for x, (caption, frame) in zip((left, left + 244), frames.values(), strict=True):
             figure.text(x, bottom + size[0] + 5, caption, transform=None, size=8.5)
-            figure.figimage(frames.get(frame, np.full((*size, 3), 240, np.uint8)), x, bottom)
+            figure.figimage(frame, x, bottom)
     return render(figure, photographic=True)
