@@ -204,7 +204,7 @@ def test_a_list_file_as_people_save_it(tmp_path, monkeypatch):
         ({"dataset_path": ["a", "b"], "in_place": True}, "in_place takes one input"),
         ({"dataset_path": "a", "output_path": "out", "in_place": True}, "not both"),
         ({"dataset_path": ["a", "b/../a"], "output_path": "out"}, "more than once"),
-        ({"dataset_path": "a*", "output_path": "out"}, "a_cleaned was made from"),
+        ({"dataset_path": "a*", "output_path": "out"}, "a_cleaned both hold frames of episode 0 of a"),
         ({"dataset_path": "a"}, "Set overwrite=True"),
         ({"dataset_path": "a", "output_path": "a", "overwrite": True}, "Set in_place=True"),
         ({"dataset_path": "a", "output_path": "a/new/out"}, "inside the input"),

@@ -193,7 +193,7 @@ def _parts(
     views: Sequence[Dataset], editing: Editing, writer: Writer[Any, Any], keys: Keys
 ) -> tuple[dict[str, Dataset], Keys]:
     "The datasets to write, and the columns that are still to be joined."
-    if len({format_of(view.format) for view in views}) > 1:
+    if any(format_of(view.format) is not format_of(views[0].format) for view in views):
         states, actions = (_keys_by_input(names, views) for names in keys)
         views = [
             writer.shaped(view, (state, action)) for view, state, action in zip(views, states, actions, strict=True)
