@@ -1,5 +1,6 @@
 """Running a job notebook as a user does: papermill, in a terminal."""
 
+import ast
 import os
 import pty
 import re
@@ -39,3 +40,25 @@ def shown_as(outputs, media_type):
 
 def last_line(shown):
     return re.sub(r"\x1b\[[\d;]*m", "", shown).strip().splitlines()[-1]  # Python 3.13 colours its tracebacks
+
+
+def run_cells(name, **parameters):
+    """Run a job notebook in this process, which is far quicker. Returns its variables and all that it showed."""
+    shown = []
+    namespace = {"display": lambda *values: shown.extend(values)}
+    for cell in nbformat.read(REPO / f"nbs/{name}.ipynb", 4).cells:
+        if cell.cell_type != "code":
+            continue
+        body = ast.parse(cell.source).body
+        last = body.pop() if isinstance(body[-1], ast.Expr) else None
+        exec(compile(ast.Module(body, []), name, "exec"), namespace)
+        if last:
+            shown.append(eval(compile(ast.Expression(last.value), name, "eval"), namespace))
+        if "parameters" in cell.metadata.get("tags", []):
+            assert parameters.keys() <= namespace.keys()
+            namespace |= parameters
+    shown = [value for value in shown if value is not None]
+    for value in shown:  # as a notebook renders them, but without hiding an error
+        for method in ("_repr_mimebundle_", "_repr_html_", "__repr__"):
+            getattr(value, method, str)()
+    return namespace, shown

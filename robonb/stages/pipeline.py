@@ -73,7 +73,7 @@ def _request(job: Job, steps: Sequence[Step], inputs: Sequence[Dataset], version
     if not job.writing.in_place or not is_as_stored(inputs[0]):  # a view's own edits have no lasting name
         return None
     others = [[episode.key for episode in dataset] for dataset in inputs[1:]]
-    return digest(job.cleaning, replace(job.editing, edits=steps), version, job.writing.pixels, others)
+    return digest(job.cleaning, vars(job.editing) | {"edits": steps}, version, job.writing.pixels, others)
 
 
 def _writer(job: Job, steps: Sequence[Step], inputs: Sequence[Dataset]) -> Writer[Any, Any]:
