@@ -214,3 +214,15 @@ def test_three_days_that_differ_become_one_set_with_one_command(tmp_path):
     assert np.allclose(np.concatenate([one[STATE] for one in week]), np.concatenate([angles, angles[::2], angles]))
     assert (week.fps, week.cameras, week[2].frames("top").shape) == (25, [CAMERA], (12, 64, 96, 3))
     assert "top 192x128" in "".join(shown_as(outputs, "text/html")) and len(shown_as(outputs, "image/jpeg")) == 1
+
+
+def test_the_edits_that_a_refusal_suggests_work_when_pasted(tmp_path):
+    one = numbered_dataset(tmp_path / "a/data", [4], info={"script_config": {"rate": 50, "mode": "off", "gain": 1e-7}})
+    other = {"cameras": ["observation.images.cam_top"], "fps": 60, "columns": [{"effort": np.ones(4)}]}
+    raw = numbered_dataset(tmp_path / "raw", [4], first=1000, info={"script_config": {"rate": 25}}, **other)
+    two = rb.write_dataset(raw, tmp_path / "b/data", size=(128, 192))
+    with pytest.raises(rb.MergeError) as refusal:
+        rb.convert([one, two], tmp_path / "out")
+    (tmp_path / "edits.yaml").write_text(str(refusal.value).partition("`edits` file:\n")[2].partition("\n\n")[0])
+    result = rb.convert([one, two], tmp_path / "out", edits=tmp_path / "edits.yaml")
+    assert list(map(len, rb.open_dataset(result))) == [4, 2] and rb.open_dataset(result).fps == 30

@@ -5,9 +5,12 @@ import pytest
 from helpers import assert_holds, numbers_of, with_dropouts
 from jobs import run_cells, run_job, shown_as
 from rlds_data import numbered_rlds
+from tiny_models import tiny_sentence_model
 
 import robonb as rb
+from robonb.demo.droid import droid_demo
 from robonb.demo.numbered import numbered_dataset, read_numbers
+from robonb.demo.wan import tiny_wan
 from robonb.viz.pictures import Picture
 
 pytestmark = pytest.mark.full
@@ -76,8 +79,6 @@ def test_check_and_explore_read_every_format(sources, source):
 
 @pytest.fixture(scope="module")
 def wan(tmp_path_factory):
-    from robonb.demo.wan import tiny_wan
-
     return str(tiny_wan(tmp_path_factory.mktemp("models") / "wan"))
 
 
@@ -89,3 +90,17 @@ def test_latents_and_samples_read_every_format(tmp_path, sources, wan, source):
     run_cells("samples", dataset_path=path, output_dir=str(tmp_path / "samples"), model_mode="policy", num_samples=1)
     [recorded] = tmp_path.glob("samples/*/policy/0/action_recorded.npy")
     assert np.load(recorded)[:, 0].tolist() == list(range(16))
+
+
+@pytest.mark.parametrize("source", FORMATS)
+def test_oxe_reads_every_format(tmp_path, sources, source):
+    model = str(tiny_sentence_model(tmp_path / "model"))
+    options = {"output_dir": str(tmp_path / "out"), "text_model": model, "shortest_edge_size": 64}
+    variables, shown = run_cells("oxe", dataset_path=sources[0][source], dataset_name="oxe_robot", **options)
+    assert sorted(variables["rows"]["task"]) == ["pick", "place"] and isinstance(shown[-1], Picture)
+
+
+def test_droid_reads_the_one_format_that_it_takes(tmp_path):
+    data_dir = str(droid_demo(tmp_path / "data").parents[1])
+    _, shown = run_cells("droid", data_dir=data_dir, output_dir=str(tmp_path / "out"), batch_size=4)
+    assert list(tmp_path.glob("out/**/norm_stats.json")) and any(isinstance(value, Picture) for value in shown)

@@ -95,7 +95,10 @@ def read_steps(edits: Any, context: Context) -> list[Step]:
 
 # %% ../../../nbs/lib/stages/edits/steps.ipynb #7403bc57
 def _is_called(view: Dataset, name: str) -> bool:
-    if name in (view.name, f"{view.name}/"):
+    root = view.origins[0].root
+    folders = [root] if root.name == view.name else [root, root.parent]  # RLDS lies in a version folder
+    ends_so = any(folder.as_posix().endswith(f"/{name.rstrip('/')}") for folder in folders)
+    if name == view.name or (ends_so and len(view.origins) == 1):
         return True
     if is_url(name):
         return any(f"{as_given(origin.root)}/".startswith(f"{name.rstrip('/')}/") for origin in view.origins)
