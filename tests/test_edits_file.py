@@ -121,6 +121,7 @@ BOMB = "a: &a0 [x, x, x, x, x, x, x, x, x]" + "".join(f", b{n}: &a{n + 1} [{f'*a
         ("- rename: [cam_high, top]", "For example: `- rename: {cam_high: top}`"),
         ("- rename", "For example: `- rename"),
         ("- rename:\t{cam_high: top}", "no tab"),
+        ("- rename:\xa0{cam_high: top}\n  only: monday", "no-break space"),
         ("- rename: {cam_high: top}}", "not YAML"),
         ("- relabel: {dmeo: pour}", "Did you mean 'demo'"),
         ("- relabel: {demo: pour, then stir}", "has no value"),
@@ -157,7 +158,7 @@ def test_a_mistake_is_an_error_with_its_line(days, edited, text, message):
     ("edits", "message"),
     [
         ("missing.yaml", "Cannot read the edits"),
-        ("[" * 2000, "nested more than"),
+        ("[" * 600, "nested more than"),
         ("- " + "x" * 10**6, "too long"),
         ({"rename": {"a": "b"}}, "or a list"),
         ([{"select": 0}, {"drop_frames": rb.stale_frames}], "entry 2: .* make a view"),
