@@ -226,3 +226,12 @@ def test_the_edits_that_a_refusal_suggests_work_when_pasted(tmp_path):
     (tmp_path / "edits.yaml").write_text(str(refusal.value).partition("`edits` file:\n")[2].partition("\n\n")[0])
     result = rb.convert([one, two], tmp_path / "out", edits=tmp_path / "edits.yaml")
     assert list(map(len, rb.open_dataset(result))) == [4, 2] and rb.open_dataset(result).fps == 30
+
+
+def test_an_episode_whose_poses_cannot_be_read_is_never_written_unjudged(tmp_path):
+    root, kept = with_dropouts(tmp_path / "in")
+    with editing(table_path(root, 2)) as columns:
+        del columns[POSE]
+    result = rb.clean(root, edits=[{"drop_columns": POSE}], skip_broken=True)
+    assert_holds(result, kept[:2])
+    assert result.notes[0].endswith(f"(episode 2): column {POSE} is missing")

@@ -86,6 +86,9 @@ def _composed(text: str, name: str) -> Any:
 
     if len(text) > MAX_CHARACTERS:
         raise ParameterError(f"{name} has more than {MAX_CHARACTERS:,} characters, which is too long for edits.")
+    if pasted := re.search(r"(^ *|[:-])\xa0", text, re.MULTILINE):  # from a web page; YAML takes it for a letter
+        line = text.count("\n", 0, pasted.end()) + 1
+        raise ParameterError(f"{name}, line {line}: it holds a no-break space. Type an ordinary one.")
     try:
         return yaml.compose(text, Loader=yaml.BaseLoader)
     except RecursionError:
@@ -97,9 +100,6 @@ def _composed(text: str, name: str) -> Any:
         line = error.problem_mark.line + 1
         if text[error.problem_mark.index :].startswith("\t"):
             raise ParameterError(f"{name}, line {line}: YAML takes no tab here. Use spaces.") from None
-        if "\xa0" in text:  # as in text that was pasted from a web page
-            line = text.count("\n", 0, text.index("\xa0")) + 1
-            raise ParameterError(f"{name}, line {line}: it holds a no-break space. Type an ordinary one.") from None
         begun = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
         raise ParameterError(f"{name}, line {line}: this is not YAML: {one_line(error.problem)}{begun}.") from None
 
