@@ -100,7 +100,7 @@ def test_resampling_keeps_the_distance_that_delta_actions_cover(tmp_path):
     for trial in range(12):
         gone = random.choice([0, 3, 4, 17, 18, 25, 39], 3)
         view, kept = dataset.drop_frames(without(gone)), np.setdiff1d(np.arange(40), gone)
-        for stride in random.integers(1, 4, 2):
+        for stride in (strides := random.integers(1, 4, 2)):
             view = view.resample(stride, {"action": "first", "delta": ["sum", "last"]})
         result = rb.write_dataset(view, tmp_path / str(trial), VERSIONS[trial % 2])
         [episode], rows = rb.open_dataset(result), view[0].rows
@@ -111,9 +111,8 @@ def test_resampling_keeps_the_distance_that_delta_actions_cover(tmp_path):
             episode["delta"], [[columns["delta"][group, 0].sum(), columns["delta"][group[-1], 1]] for group in groups]
         )
         assert episode["next.reward"].sum() == episode["next.success"].sum() == 1
-        assert np.isclose(episode.fps, 60 / view[0].stride) and np.isclose(
-            episode.camera("top").index.rate, episode.fps
-        )
+        assert np.isclose(episode.fps, 60 / strides.prod())
+        assert np.isclose(episode.camera("top").index.rate, episode.fps)
         [line] = read_lines(result.path / "meta/provenance.jsonl")
         assert [row for span in line["frames"] for row in range(*span, line.get("stride", 1))] == rows.tolist()
 
@@ -231,6 +230,12 @@ def test_a_clip_already_in_the_codec_is_copied(tmp_path):
         ({"stride": 2, "actions": "sum,sum,last"}, "2 dimensions, but 3 rules"),
         ({"val_fraction": 20}, "between 0 and 1"),
         ({"val_fraction": 0.2, "in_place": True}, "cannot work in place"),
+        ({"actions": "last"}, "actions has no effect without stride"),
+        ({"seed": 1}, "seed has no effect without val_fraction"),
+        ({"idle_margin": 1}, "idle_margin has no effect without trim_idle"),
+        ({"split_at_gaps": True}, "split_at_gaps has no effect"),
+        ({"episodes": "2-1"}, "not an episode number"),
+        ({"fps": 10}, "fps is for RLDS"),
         ({"codec": "vp8"}, "Unknown codec"),
         ({"height": 100_000}, "from 1 to 8192"),
     ],
