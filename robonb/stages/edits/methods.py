@@ -197,6 +197,7 @@ METHODS = {
     "drop_columns": Method(Dataset.drop_columns, "[observation.effort]", "names"),
     "select_cameras": Method(Dataset.select_cameras, "[top, wrist]", "cameras"),
     "select_joints": Method(_select_joints, "{column: action, joints: [elbow, gripper]}", "column"),
+    "name_joints": Method(Dataset.name_joints, "{column: action, names: [pan, lift, gripper]}", "column"),
     "scale": Method(_scale, "{columns: [action], by: degrees_to_radians}", "columns"),
     "with_column": Method(_with_column, "{name: action.delta, difference: [action, observation.state]}", "difference"),
     "map_frames": Method(_map_frames, "{resize: {height: 240, width: 320}, cameras: top}", "cameras"),
