@@ -84,24 +84,37 @@ ImageSize = Annotated[
 ]
 
 # %% ../../nbs/lib/core/parameters.ipynb #a72926ea
-def _fits(value: Any, annotation: Any) -> bool:
-    "Whether a value is plainly right as it is. Most are, and loading pydantic takes a tenth of a second."
-    if get_origin(annotation) in (Union, UnionType):
-        return any(_fits(value, choice) for choice in get_args(annotation))
-    if get_origin(annotation) is Annotated:
-        kind, before = get_args(annotation)
+_UNFIT = object()
+
+
+def _fitted(value: Any, annotation: Any) -> Any:
+    "A value that is plainly right, tidied; else `_UNFIT`. Most are, and loading pydantic takes a tenth of a second."
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (Union, UnionType):
+        fitted = (_fitted(value, choice) for choice in arguments)
+        return next((one for one in fitted if one is not _UNFIT), _UNFIT)
+    if origin is Annotated:
         with suppress(ValueError):
-            return before.tidy(value) is value and _fits(value, kind)
-    return (
-        annotation in (Any, inspect.Parameter.empty)
-        or type(value) is annotation
-        or (annotation == os.PathLike[str] and isinstance(value, Path))
-    )
+            return _fitted(arguments[1].tidy(value), arguments[0])
+        return _UNFIT
+    if origin in (Sequence, list):
+        fits = type(value) is list and all(_fitted(item, arguments[0]) is item for item in value)
+    elif origin in (Mapping, dict):
+        fits = type(value) is dict and all(_fitted(key, arguments[0]) is key for key in value)
+        fits = fits and all(_fitted(item, arguments[1]) is item for item in value.values())
+    elif origin is Callable:
+        fits = callable(value)
+    else:
+        fits = annotation in (Any, inspect.Parameter.empty) or type(value) is annotation
+        fits = fits or (annotation == os.PathLike[str] and isinstance(value, Path))
+    return value if fits else _UNFIT
 
 
 def _converted(value: Any, parameter: inspect.Parameter) -> Any:
-    if value is parameter.default or _fits(value, parameter.annotation):
+    if value is parameter.default:
         return value
+    if (fitted := _fitted(value, parameter.annotation)) is not _UNFIT:
+        return fitted
     import pydantic
 
     config = pydantic.ConfigDict(arbitrary_types_allowed=True)

@@ -90,7 +90,7 @@ class Runner:
     executor: Executor | None = None
     keep_going: bool = False
 
-    def run(self, tasks: Sequence[Task], label: str) -> list[Staged]:
+    def run(self, tasks: Sequence[Task], label: str | None) -> list[Staged]:
         staged = [Staged(task, self.folder / f"{self._key(task)}{task.suffix}") for task in tasks]
         distinct = list({item.file: item for item in staged}.values())
         errors = parallel_map(

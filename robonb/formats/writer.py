@@ -4,6 +4,7 @@
 __all__ = ['Found', 'Plan', 'Keys', 'Writing', 'Survey', 'Outcome', 'survey_of', 'Writer', 'verify']
 
 # %% ../../nbs/lib/formats/writer.ipynb #06954bc0
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -238,6 +239,7 @@ class Writer(ABC, Generic[Found, Plan]):
                 if not self.options.skip_broken or not (blamed := _blamed(survey, error)):
                     raise
                 survey.skipped += blamed
+                shutil.rmtree(root, ignore_errors=True)
         verify(root, self.version, outcome, self.context)
         write_manifest(root, walk_files(root), request=self.destination.request, robonb=__version__)
         if outcome.kept_files:

@@ -6,13 +6,15 @@ __all__ = ['PackedStats', 'Written', 'KeptTable', 'Execution']
 # %% ../../../nbs/lib/formats/lerobot/execute.ipynb #c619f434
 import marshal
 from collections import UserDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...core.context import Context
 from ...core.errors import Note, raise_damage
+from ...core.parallel import parallel_map
 from ...core.tasks import Runner, Staged, Task
 from ...data.camera_stats import CameraStats
 from ...data.view_stats import kept_camera_stats, stats_shapes
@@ -131,6 +133,7 @@ class Execution:
         self.measured = {name: shape for name, shape in shapes.items() if name not in plan.unmeasured}
         self.written = [Written(place_of(one.episode), _kept_stats(plan, one)) for one in plan.episodes]
         self._new_tables: list[Staged] = []
+        self._last_results: tuple[Path | None, list[dict[str, Any]]] = None, []
         self.notes: list[Note] = []
         self._cut_files: dict[tuple[int, str], Path] = {}
 
@@ -140,14 +143,14 @@ class Execution:
         root = self.plan.dataset.origins[0].root
         return [*(KeptTable(root / name) for name in self.placement.kept_files[""]), *self._new_tables]
 
-    def run(self, runner: Runner) -> None:
-        "Make every file. If the runner keeps going, the error that this raises carries all damage found."
+    def run(self, runner: Runner, describe: Callable[[], None] = lambda: None) -> None:
+        "Make every file, and call `describe` once all is known about them."
         clips, groups = _clip_tasks(self.plan, self.written), self.placement.table_groups()
-        tables = [_table_task(self, group) for group in groups]
+        tables = {self.placement.place("", at, group): _table_task(self, group) for at, group in enumerate(groups)}
         # Tables run beside the longest video work: the cuts if there are any, else the copying.
         cutting = any(task.suffix for task in clips.values())
         staged = self._round(
-            runner, tables if cutting else [], list(clips.values()), "Encoding" if cutting else "Sampling"
+            runner, tables if cutting else {}, list(clips.values()), "Encoding" if cutting else "Sampling"
         )
         for (at, camera), item in zip(clips, staged, strict=True):
             if item.task.suffix:
@@ -156,12 +159,21 @@ class Execution:
             else:
                 self.written[at].camera_stats[camera] = item.result()
         joins = list(self._joins())
-        staged = self._round(runner, [] if cutting else tables, [task for task, _ in joins], "Copying")
-        for number, (item, group) in enumerate(zip(self._new_tables, groups, strict=True)):
-            self.placement.place(item.file, "", number, group)
-        for item, (_, place) in zip(staged, joins, strict=True):
-            self.placement.place(item.file, *place)
-        self._record_rows(self.table_results())
+
+        def tables_and_other_videos() -> None:
+            self._copy(runner, {} if cutting else tables, joins[1:], "Copying")
+            self._record_rows(self.table_results())
+            describe()
+
+        lanes = [tables_and_other_videos, partial(self._copy, runner, {}, joins[:1], None)]
+        parallel_map(lambda lane: lane(), lanes, workers=runner.workers)
+
+    def _copy(
+        self, runner: Runner, tables: Mapping[Path, Task], joins: Sequence[tuple[Path, JoinTask]], label: str | None
+    ) -> None:
+        staged = self._round(runner, tables, [task for _, task in joins], label)
+        for (name, _), item in zip(joins, staged, strict=True):
+            self.placement.files[name] = item.file
 
     def preview(self, context: Context) -> None:
         "Make the notes that `run` would, from the rows and from the sizes that the clips have now."
@@ -182,12 +194,19 @@ class Execution:
         "What the table tasks found, an episode at a time."
         yield from [_KEPT_RESULT] * self.plan.kept
         for item in self._new_tables:
-            yield from item.result()
+            if item.file != self._last_results[0]:  # a dataset of one table is asked about several times
+                self._last_results = item.file, item.result()
+            yield from self._last_results[1]
 
-    def _round(self, runner: Runner, tables: Sequence[Task], videos: Sequence[Task], label: str) -> list[Staged]:
-        staged = runner.run([*tables, *videos], label)
+    def _round(
+        self, runner: Runner, tables: Mapping[Path, Task], videos: Sequence[Task], label: str | None
+    ) -> list[Staged]:
+        "The staged videos. If the runner keeps going, the error that this raises carries all damage found."
+        staged = runner.run([*tables.values(), *videos], label)
         raise_damage(item.error for item in staged)
-        self._new_tables += staged[: len(tables)]
+        for name, item in zip(tables, staged, strict=False):
+            self.placement.files[name] = item.file
+            self._new_tables.append(item)
         return staged[len(tables) :]
 
     def _note_lost_audio(self, camera: str, group: Sequence[int]) -> None:
@@ -202,17 +221,15 @@ class Execution:
         assert clip is not None  # a camera without packets has been encoded
         return clip
 
-    def _joins(self) -> Iterator[tuple[JoinTask, tuple[str, int, list[int]]]]:
-        "The task and the place of each video file. A lone cut clip is already a file, and is placed at once."
+    def _joins(self) -> Iterator[tuple[Path, JoinTask]]:
+        "The name and the task of each video file. A lone cut clip is already a file, and is placed at once."
         for camera in self.plan.video_formats:
             for number, group in enumerate(self.placement.video_groups(camera, self._cut_files)):
                 self._note_lost_audio(camera, group)
+                name = self.placement.place(camera, number, group)
                 if len(group) == 1 and (group[0], camera) in self._cut_files:
-                    self.placement.place(self._cut_files[group[0], camera], camera, number, group)
+                    self.placement.files[name] = self._cut_files[group[0], camera]
                     continue
                 clips = tuple(self._clip(at, camera) for at in group)
                 link = (group[0], camera) in self.placement.linked
-                yield (
-                    JoinTask(clips, self.plan.fps, fills_file(self.plan, camera, group), link),
-                    (camera, number, group),
-                )
+                yield name, JoinTask(clips, self.plan.fps, fills_file(self.plan, camera, group), link)

@@ -117,12 +117,11 @@ class Placement:
         runs = [run for run in _whole_files(plan, camera) if files_needed(run) == 1]
         return runs if sum(map(len, runs)) == len(everything) and len(runs) <= files_needed(everything) else []
 
-    def place(self, staged: Path, camera: str, number: int, group: Sequence[int]) -> None:
+    def place(self, camera: str, number: int, group: Sequence[int]) -> Path:
         "Give the `number`th new file of a camera, or else of the data, its name, and point its episodes at it."
         plan, prefix = self.plan, _prefix(camera)
         number += len(self.kept_files[camera])
         chunk, file = divmod(number, plan.chunks_size)
-        self.files[self._name(camera, number)] = staged
         for at in group:
             rows = plan.numbering.first_indexes[at : at + 2]
             self.pointers[at] |= {f"{prefix}chunk_index": chunk, f"{prefix}file_index": file}
@@ -131,6 +130,7 @@ class Placement:
                 self.pointers[at] |= {f"{prefix}from_timestamp": start, f"{prefix}to_timestamp": end}
             else:
                 self.pointers[at] |= {"dataset_from_index": rows[0], "dataset_to_index": rows[1]}
+        return self._name(camera, number)
 
     def _groups(
         self,

@@ -65,13 +65,11 @@ class LeRobotWriter(Writer[Surveyed, Plan]):
         return Plan(survey.dataset, self.version, episodes, self.options.pixels, damaged, self.options.in_place)
 
     def execute(self, plan: Plan, runner: Runner, root: Path) -> Outcome:
-        execution = Execution(plan)
-        execution.run(runner)
-        others = find_other_files(plan)
+        execution, others = Execution(plan), find_other_files(plan)
         self._carry(others, root)
+        execution.run(runner, describe=partial(write_meta, execution, root, self.context.num_workers))
         for name, schemas in others.scores.items():
             write_scores(plan, name, schemas, root)
-        write_meta(execution, root, self.context.num_workers)
         kept = _kept_files(execution)
         link_or_copy((f"{self.destination.path}/{name}", f"{root}/{name}") for name in kept)
         move_in(execution.placement.files, root)

@@ -61,7 +61,9 @@ def _why_not_in_place(dataset: Dataset, segments: EachEpisode) -> str | None:
     if "action" not in dataset.features:
         return "it has no `action` column, which LingBot-VA trains on"
     verdict = check(dataset.origins[0].root).verdicts["lerobot v2.1"]
-    return None if verdict.ok else f"lerobot cannot read it as it is: {verdict.reasons[0]}"
+    # Only lerobot's own trainer needs the statistics of a camera.
+    reasons = [reason for reason in verdict.reasons if not reason.endswith("(no-camera-stats)")]
+    return f"lerobot cannot read it as it is: {reasons[0]}" if reasons else None
 
 
 def require_in_place(dataset: Dataset, segments: EachEpisode, action_keys: Sequence[str] | None = None) -> None:
