@@ -72,6 +72,7 @@ SAME_AS = {
     "map_frames: {swap_red_blue: true}": lambda ds: ds.map_frames(rb.SwapRedBlue()),
     "map_frames: swap_red_blue": lambda ds: ds.map_frames(rb.SwapRedBlue()),
     "relabel: {pick: 'no', 1: put it down}": lambda ds: ds.relabel({"pick": "no", 1: "put it down"}),
+    "name_joints: {column: action, names: [x, y]}": lambda ds: ds.name_joints("action", ["x", "y"]),
     "relabel: fold": lambda ds: ds.relabel("fold"),
     "annotate: {success: {0: True, 1-2: false}}": lambda ds: ds.annotate({"success": [True, False, False]}),
     "with_info: {serial: 007, day: 2024-01-05}": lambda ds: ds.with_info(serial="007", day="2024-01-05"),

@@ -229,7 +229,7 @@ def test_a_gripper_in_percent_is_reported_and_not_taken_for_degrees(radians, tmp
     parts = radians, day(tmp_path / "b", lambda values: values * ARM_IN_DEGREES * [1, 1, 1, 1, 100], names=None)
     error = refusal(*parts)
     assert "joints=[0, 1, 2, 3])" in str(error)
-    assert "differs widely in gripper." in notes_of(rb.concat(after_the_python(error, parts)))
+    assert "That is gripper, in a sample" in notes_of(rb.concat(after_the_python(error, parts)))
 
 
 @pytest.mark.parametrize(

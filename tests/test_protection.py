@@ -177,9 +177,30 @@ LATE = [("shutil.rmtree", "/work"), ("os.rmdir", ".partial"), ("os.remove", "set
 def test_a_script_that_was_killed_late_does_not_edit_twice(tmp_path, event, ending):
     root = numbered_dataset(tmp_path / "set")
     killed_at(event, ending, f"rb.write_dataset(rb.open_dataset({str(root)!r})[1:], in_place=True)")
-    with pytest.raises(rb.OutputError, match="already rewritten"):
-        rb.write_dataset(rb.open_dataset(root)[1:], in_place=True)
+    for overwrite in (False, False, True):
+        with pytest.raises(rb.OutputError, match="already rewritten"):
+            rb.write_dataset(rb.open_dataset(root)[1:], in_place=True, overwrite=overwrite)
     assert_holds(root, numbers_of([12, 20, 16])[1:])
+
+
+@pytest.mark.parametrize("edit", [{"exclude_episodes": 0}, {"exclude_episodes": 0, "overwrite": True}, {"crf": 35}])
+def test_the_same_command_never_edits_twice(tmp_path, edit):
+    root = numbered_dataset(tmp_path / "set")
+    rb.convert(root, in_place=True, **edit)
+    once = contents(root)
+    with pytest.raises(rb.OutputError, match="same command") as refusal:
+        rb.convert(root, in_place=True, **edit)
+    assert contents(root) == once
+    rb.convert(root, in_place=True, **edit | {"overwrite": "overwrite=True" in str(refusal.value)})
+    assert contents(root) != once
+
+
+def test_an_older_file_copied_over_one_that_was_read_is_noticed(tmp_path):
+    other, root = numbered_dataset(tmp_path / "other", first=5000), numbered_dataset(tmp_path / "in")
+    view = rb.open_dataset(root).drop_frames(lambda episode: episode["action"][:, 0] % 2 == 0)
+    shutil.copy2(table_path(other, 1), table_path(root, 1))
+    with pytest.raises(rb.RobonbError, match="Open it again"):
+        rb.write_dataset(view, in_place=True)
 
 
 def test_what_a_killed_run_left_is_replaced_only_by_the_same_job(tmp_path):

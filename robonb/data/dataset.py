@@ -378,6 +378,7 @@ def _resampling_step(rate: float | None, stride: int | None, fps: float | None) 
 def stored_dataset(origin: Origin, info: Mapping[str, Any], notes: Sequence[Note] = ()) -> Dataset:
     "All episodes of an origin, as they are stored."
     description = Description(origin.features, origin.fps, info, origin.modality)
+    origin.stored_info = description.info
     return Dataset(stored_episodes(origin, description), description, [origin], notes)
 
 

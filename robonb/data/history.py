@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from .columns import signal_columns
 from .source import Recording
 from ..media.ranges import Array, expand
 
@@ -43,14 +44,22 @@ def recorded_frames(episode: "Episode") -> Array:
     return frames
 
 # %% ../../nbs/lib/data/history.ipynb #abf91119
+def _is_same_take(one: "Episode", other: "Episode") -> bool:
+    "Given equal fingerprints. Without any signal, the rows of two recordings may well be equal."
+    if recorded_as(one.recording).source == recorded_as(other.recording).source:
+        return True
+    has_provenance = bool(one.recording.history() or other.recording.history())
+    return has_provenance and bool(recorded_as(one.recording).fingerprint and signal_columns(one.stored.features))
+
+
 def first_repeat(groups: Iterable[Iterable["Episode"]]) -> "tuple[Episode, Episode] | None":
-    "Two episodes of different groups that share a recorded frame, if there are any."
-    earlier: dict[Take, list[Episode]] = {}
+    "Two episodes of different groups that share a recorded frame, if there are any. A folder may have been renamed."
+    earlier: dict[tuple[str, int], list[Episode]] = {}
     for group in groups:
-        takes = [(recorded_as(episode.recording), episode) for episode in group]
+        takes = [(recorded_as(episode.recording)[1:], episode) for episode in group]
         for take, episode in takes:
             for other in earlier.get(take, []):
-                if np.isin(recorded_frames(episode), recorded_frames(other)).any():
+                if _is_same_take(episode, other) and np.isin(recorded_frames(episode), recorded_frames(other)).any():
                     return other, episode
         for take, episode in takes:
             earlier.setdefault(take, []).append(episode)

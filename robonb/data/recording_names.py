@@ -51,6 +51,6 @@ def recording_names(recordings: Sequence[Recording]) -> tuple[list[str], list[in
             history = []
         first = history[-1] if history and isinstance(history[-1], dict) else {}
         name = str(first.get("source", origin.name))
-        sources.append((name, str(first.get("source_fingerprint", "")) if first else origin.root))
+        sources.append((name, str(first.get("source_fingerprint", "")) if "source" in first else origin.root))
         numbers.append(first.get("source_episode", recording.episode_index))
     return distinct_names(sources), numbers

@@ -37,6 +37,7 @@ class Watch:
 
     def __init__(self, metadata: Iterable[Path]) -> None:
         self.states = {str(path): _state(str(path)) for path in metadata}
+        self.first_read: dict[str, tuple[int, int]] = {}
         changed_at = [os.stat(path).st_ctime_ns for path, state in self.states.items() if state]
         self.opened_ns = max([time.time_ns(), *changed_at])  # a file server's clock may be ahead of ours
 
@@ -45,11 +46,14 @@ class Watch:
         for name, state in self.states.items():
             if _state(name) != state:
                 return name
-        for path in data:
+        for path in (path for path in data if not is_mirrored(path)):  # those arrive after the opening
             with suppress(OSError):  # the reader says what is wrong with such a file
                 status = os.stat(path)
+                state = status.st_size, status.st_mtime_ns
+                if self.first_read.setdefault(str(path), state) != state:
+                    return str(path)
                 # A new link or mode changes only the ctime. A file that is moved in also changes its folder.
-                if status.st_ctime_ns <= self.opened_ns or is_mirrored(path):
+                if status.st_ctime_ns <= self.opened_ns:
                     continue
                 if max(status.st_mtime_ns, os.stat(path.parent).st_mtime_ns) > self.opened_ns:
                     return str(path)
@@ -68,6 +72,7 @@ class Origin:
     is_lazy = False  # whether an episode's length and tasks are known only once its file has been read
     is_temporary = False  # whether `root` is robonb's own folder, which goes with the dataset
     modality: Mapping[str, Any] | None = None
+    stored_info: Mapping[str, Any] = {}  # the `info` of the dataset before any edit
     labels: Mapping[str, Mapping[int, str]] = {}  # tables of texts by number, for "task" and perhaps "subtask"
     label_extras: Mapping[str, Mapping[int, dict[str, Any]]] = {}  # what else is stored beside those texts
     declared_dtypes: Mapping[str, Any] = {}  # what the metadata claims, where `features` has what is stored

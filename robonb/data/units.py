@@ -187,10 +187,9 @@ def _report_ranges(comparison: Comparison, name: str, extents: Sequence[Mapping[
     )
     if joints:
         ranges = {at: f"{one.low[joints[0]]:.4g} to {one.high[joints[0]]:.4g}" for at, one in known.items()}
-        labels = _joint_labels(comparison.views[0], name, joints)
-        remark = f"A sample of episodes differs widely in {labels}."
+        remark = f"That is {_joint_labels(comparison.views[0], name, joints[:1])}, in a sample of episodes."
         if len(joints) > 1:
-            remark += " The first of these is shown."
+            remark += f" It is similar for {_joint_labels(comparison.views[0], name, joints[1:])}."
         comparison.report(f"the range of {name}", [ranges.get(at, "") for at in range(len(extents))], remark)
 
 # %% ../../nbs/lib/data/units.ipynb #7c9a41e3

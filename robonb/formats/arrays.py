@@ -4,6 +4,8 @@
 __all__ = ['ArrayFrames', 'ArraysRecording', 'ArraysOrigin', 'from_episodes']
 
 # %% ../../nbs/lib/formats/arrays.ipynb #f646dc8d
+import functools
+import hashlib
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -88,6 +90,17 @@ class ArraysOrigin(Origin):
         head, *entries = read_jsonl(root / _CONTENTS)
         self.fps, self.features = head["fps"], head["features"] | BOOKKEEPING
         self.recordings = [ArraysRecording(self, position, entry) for position, entry in enumerate(entries)]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        "Of the first episode, as for a recording. The ends of each file stand for it."
+        content = hashlib.sha256()
+        for path in sorted(self.root.glob("0[.-]*")):
+            with open(path, "rb") as file:
+                content.update(file.read(2**20))
+                file.seek(max(0, path.stat().st_size - 2**20))
+                content.update(file.read())
+        return content.hexdigest()[:16]
 
     def own_files(self) -> set[str]:
         return set(walk_files(self.root))

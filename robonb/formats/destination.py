@@ -43,6 +43,7 @@ class Destination:
     overwrite: bool = False
     dry_run: bool = False
     request: str | None = None  # a digest of a job's arguments
+    appends: bool = False
 
     @property
     def is_taken(self) -> bool:
@@ -75,17 +76,20 @@ class Destination:
 
     def require_not_done(self, edits: bool) -> None:
         "Raise if a write in place that `edits` the dataset has most likely been made already."
-        if not edits or self.overwrite:
+        if not edits:
             return
-        if self.request is None and interrupted_job(self.path) is not None:
-            if not self.dry_run:
-                (self.path / UNFINISHED).unlink()
-            raise OutputError(f"An interrupted run had already rewritten {self.path}, so this one changed nothing.")
-        is_same_request = self.request is not None and read_manifest(self.path).get("request") == self.request
-        if is_same_request and dataset_at(self.path)[0].marker in unchanged_files(self.path):
+        last = read_manifest(self.path).get("request")
+        if interrupted_job(self.path) is not None and None in (last, self.request):
             raise OutputError(
-                f"The same command had already rewritten {self.path}, so this one changed nothing. "
-                "To make the edit once more, set overwrite=True."
+                f"An interrupted run had already rewritten {self.path}, so this one changed nothing. "
+                f"If you mean a further edit, delete {self.path / UNFINISHED} first."
+            )
+        if self.request and last == self.request and dataset_at(self.path)[0].marker in unchanged_files(self.path):
+            if not self.dry_run:
+                (self.path / UNFINISHED).unlink(missing_ok=True)
+            once_more = f" To make the edit once more, set overwrite={not self.overwrite}." * (not self.appends)
+            raise OutputError(
+                f"The same command had already rewritten {self.path}, so this one changed nothing.{once_more}"
             )
 
     def require_no_linked_source(self, episodes: Iterable[Episode]) -> None:

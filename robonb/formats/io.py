@@ -108,7 +108,14 @@ def writer_for(
     "The writer of a dataset that is made from `sources`. `request` is a digest of a job's arguments."
     roots = [origin.root for origin in sources]
     folder = output_folder(roots, output_path, options.in_place, version)
-    destination = Destination(folder, options.in_place, options.overwrite, options.dry_run, request)
+    destination = Destination(
+        path=folder,
+        in_place=options.in_place,
+        overwrite=options.overwrite,
+        dry_run=options.dry_run,
+        request=request,
+        appends=options.in_place and len(set(roots)) > 1,
+    )
     kind: type[Writer[Any, Any]] = loaded(written_format(version).writer or "")
     return kind(checked_destination(roots, destination), version, options, context)
 

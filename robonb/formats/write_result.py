@@ -48,7 +48,9 @@ class WriteResult:
     @property
     def notes(self) -> list[str]:
         "Everything that was skipped, read around or left out, a line each."
-        aside = [f"What was left out unasked is in {self.removed_path}"] * bool(self.removed_path)
+        aside = [f"Files of the replaced folder that may still be wanted are in {self.removed_path}"] * bool(
+            self.removed_path
+        )
         return [*(f"Skipped {one.error}" for one in self.skipped), *summarise(self.remarks), *aside]
 
     @property

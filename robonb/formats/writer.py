@@ -207,7 +207,8 @@ class Writer(ABC, Generic[Found, Plan]):
         surveys = {name: self._survey(self.shaped(part, keys)) for name, part in parts.items()}
         episodes = [episode for survey in surveys.values() for episode, _ in survey.fit]
         self.destination.require_no_linked_source(episodes)
-        edits = self.destination.in_place and not all(is_as_stored(part) for part in parts.values())
+        encodes = self.options.reencode or bool(self.options.pixels.tuning)
+        edits = self.destination.in_place and (encodes or not all(map(is_as_stored, parts.values())))
         if self.options.dry_run:
             self.destination.require_not_done(edits)
             outcomes = {name: self.preview(self._planned(survey)) for name, survey in surveys.items()}

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..core.errors import DamagedError
+from ..core.errors import DamagedError, counted
 from ..data.dataset import Dataset
 from ..data.edits.base import Change
 from ..data.episode import Episode
@@ -149,6 +149,24 @@ def _left_out_lines(outcomes: Outcomes) -> Iterator[str]:
         yield f"  {words}: {named_episodes(episodes)}"
 
 
+def _added_lines(outcomes: Outcomes) -> Iterator[str]:
+    first, *others = outcomes.findings.inputs
+    for part in outcomes.findings.parts.values():
+        if others and part.path == first.origins[0].root:
+            own = sum(episode.recording.origin is first.origins[0] for episode in part.episodes)
+            yield f"Added: {counted(len(part.episodes) - own, 'episode')}, after the {own:,} of {first.name}"
+
+
+def _edit_lines(outcomes: Outcomes) -> Iterator[str]:
+    names: dict[str, dict[str, None]] = {}
+    for one in outcomes.judged:
+        for edit in one.source.edits:
+            names.setdefault(one.source.recording.origin.name, {}).update(dict.fromkeys(edit.call or {}))
+    for source, edits in names.items():
+        if edits:
+            yield f"Edits of {source}: {', '.join(edits)}"
+
+
 def _idle_lines(outcomes: Outcomes) -> Iterator[str]:
     joints = outcomes.findings.busy_joints
     if joints is not None:
@@ -187,7 +205,15 @@ class JobResult(Outcomes):
     def summary(self) -> str:
         "A few lines for a terminal."
         headlines = [part.headline for part in self.parts.values()]
-        return "\n".join([*headlines, *self.count_lines(), *(f"- {note}" for note in self.notes)])
+        return "\n".join(
+            [
+                *headlines,
+                *_added_lines(self),
+                *_edit_lines(self),
+                *self.count_lines(),
+                *(f"- {note}" for note in self.notes),
+            ]
+        )
 
     def __repr__(self) -> str:
         return self.summary()

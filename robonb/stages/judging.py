@@ -95,6 +95,14 @@ def _stale_reasons(episode: Episode, cleaning: Cleaning) -> Array | str:
     return marks if holder is episode else episode.marks(marks)
 
 # %% ../../nbs/lib/stages/judging.ipynb #c325b7a7
+def _judged_with(episode: Episode, cleaning: Cleaning) -> str:
+    "The input, or the recording within it, whose episodes have no tracker."
+    given, recorded = episode.recording.origin.name, recorded_as(episode.recording).source
+    if recorded == given or cleaning.pose_column not in episode.stored:
+        return given
+    return f"the part of {given} from {recorded}"
+
+
 def judge(episode: Episode, cleaning: Cleaning | None, idle: Detector | None) -> Judged:
     "What goes from one episode. A damaged one is passed on with its error, which the writer raises or skips."
     if cleaning and cleaning.remove_discarded and episode.discarded:
@@ -104,7 +112,7 @@ def judge(episode: Episode, cleaning: Cleaning | None, idle: Detector | None) ->
         if cleaning and cleaning.remove_stale_smpl:
             found = _stale_reasons(episode, cleaning)
             if isinstance(found, str):
-                remark = f"Nothing in {recorded_as(episode.recording).source} was judged stale: {found}"
+                remark = f"Nothing in {_judged_with(episode, cleaning)} was judged stale: {found}"
             else:
                 reasons = found
         if reasons is None:

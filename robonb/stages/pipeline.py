@@ -72,8 +72,10 @@ def _require_clear_target(job: Job, inputs: Sequence[Input]) -> None:
 def _request(job: Job, steps: Sequence[Step], inputs: Sequence[Dataset], version: str) -> str | None:
     if not job.writing.in_place or not is_as_stored(inputs[0]):  # a view's own edits have no lasting name
         return None
-    others = [[episode.key for episode in dataset] for dataset in inputs[1:]]
-    return digest(job.cleaning, vars(job.editing) | {"edits": steps}, version, job.writing.pixels, others)
+    others = [(origin.fingerprint, len(origin.recordings)) for dataset in inputs[1:] for origin in dataset.origins]
+    views = [[(one.episode_index, [edit.key for edit in one.edits]) for one in dataset] for dataset in inputs[1:]]
+    writing = version, job.writing.pixels, job.writing.overwrite
+    return digest(job.cleaning, vars(job.editing) | {"edits": steps}, writing, others, views)
 
 
 def _writer(job: Job, steps: Sequence[Step], inputs: Sequence[Dataset]) -> Writer[Any, Any]:
@@ -193,7 +195,8 @@ def _parts(
     views: Sequence[Dataset], editing: Editing, writer: Writer[Any, Any], keys: Keys
 ) -> tuple[dict[str, Dataset], Keys]:
     "The datasets to write, and the columns that are still to be joined."
-    if any(format_of(view.format) is not format_of(views[0].format) for view in views):
+    formats = {format_of(view.format) for view in views}
+    if len(formats) > 1 and any(view.features.keys() != views[0].features.keys() for view in views):
         states, actions = (_keys_by_input(names, views) for names in keys)
         views = [
             writer.shaped(view, (state, action)) for view, state, action in zip(views, states, actions, strict=True)

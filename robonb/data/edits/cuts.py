@@ -58,9 +58,12 @@ def pieces_of(episode: Episode) -> list[Episode]:
 def draw_split(episodes: Sequence[Episode], val_fraction: float, seed: int) -> dict[str, list[Episode]]:
     "The episodes of `train` and of `val`. Neither is empty."
     keys = [recorded_as(episode.recording)[1:] for episode in episodes]
-    drawn = sorted(set(keys), key=lambda key: hashlib.sha256(f"{seed} {key[1]} {key[0]}".encode()).digest())
+    usable = {key for key, episode in zip(keys, episodes, strict=True) if not episode.discarded}
+    drawn = sorted(usable, key=lambda key: hashlib.sha256(f"{seed} {key[1]} {key[0]}".encode()).digest())
     if not 0 < val_fraction < 1 or len(drawn) < 2:
-        raise ParameterError("A split needs a val_fraction between 0 and 1, and at least two recorded episodes.")
+        raise ParameterError(
+            "A split needs a val_fraction between 0 and 1, and at least two recorded episodes that are not discarded."
+        )
     if len({episode.split for episode in episodes}) > 1:
         raise ParameterError("The dataset already has splits, which a new draw would mix. Select one of them first.")
     held_out = set(drawn[: min(max(1, round(val_fraction * len(drawn))), len(drawn) - 1)])

@@ -58,6 +58,10 @@ def _tried(function: Callable[[Array], Array], episodes: Sequence[Episode], came
     made = untried(pair)
     if any(np.array_equal(made, turned[::-1]) for turned in (pair, pair[:, ::-1])):
         raise ParameterError("The function gets [n, H, W, 3], and reversed n. To mirror, use rb.Flip('vertical').")
+    alone = np.concatenate([untried(pair[:1]), untried(pair[1:])])
+    is_random = not np.array_equal(made, untried(pair))
+    if not is_random and np.abs(alone.astype(int) - made).max() > 1:
+        raise ParameterError("The function gets a few pictures at a time, so it must treat each of them on its own.")
     return replace(untried, result=(made.shape[1], made.shape[2]))
 
 

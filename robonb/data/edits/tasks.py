@@ -34,6 +34,10 @@ class Relabel(Edit):
     texts: Mapping[str, str]
     changes = Change.TASKS
 
+    @property
+    def call(self) -> dict[str, Any]:
+        return {"relabel": len(self.texts)}  # an old text may be one that was not to be published
+
     def tasks(self, before: Episode) -> list[str]:
         return list(
             dict.fromkeys(self.texts.get(task, task) for task in before.tasks or [""] if task or "" in self.texts)

@@ -165,7 +165,7 @@ class Execution:
             self._record_rows(self.table_results())
             describe()
 
-        lanes = [tables_and_other_videos, partial(self._copy, runner, {}, joins[:1], None)]
+        lanes: list[Callable[[], None]] = [tables_and_other_videos, partial(self._copy, runner, {}, joins[:1], None)]
         parallel_map(lambda lane: lane(), lanes, workers=runner.workers)
 
     def _copy(

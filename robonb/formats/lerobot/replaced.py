@@ -7,16 +7,29 @@ __all__ = ['needless_in_place']
 from ...core.errors import STALE_METADATA
 from ...core.manifest import MANIFEST
 from ...core.storage import walk_files
+from ...data.edits.columns import Drop, SelectJoints
+from ...data.edits.pixels import MapFrames
+from ...data.edits.rows import Resample
 from .execute import Execution
 from .other_files import STRAY, OtherFiles, rewritten_files
-from .plan import unasked_encodings
+from .plan import Plan, unasked_encodings
 
 # %% ../../../nbs/lib/formats/lerobot/replaced.ipynb #c904218e
+def _gives_way(plan: Plan) -> bool:
+    "Whether the first input is shrunk, thinned out or loses a feature, as it may only to fit what is added to it."
+    own = (one.episode for one in plan.episodes if one.episode.recording.origin is plan.dataset.origins[0])
+    return any(
+        isinstance(edit, MapFrames | Resample | Drop | SelectJoints) for episode in own for edit in episode.edits
+    )
+
+
 def needless_in_place(execution: Execution, others: OtherFiles) -> set[str]:
     "The files of the first input that the result makes needless."
     plan, origin = execution.plan, execution.plan.dataset.origins[0]
     codes = {note.code for note in plan.dataset.notes}
     if origin.holds_unlisted_rows() or plan.dataset.features.keys() - plan.features.keys() or "stale-column" in codes:
+        return set()
+    if len(plan.dataset.origins) > 1 and _gives_way(plan):
         return set()
     partly_lost = list(plan.damaged)
     for one, written in zip(plan.episodes, execution.written, strict=True):
@@ -30,4 +43,4 @@ def needless_in_place(execution: Execution, others: OtherFiles) -> set[str]:
         needless = {name for name in needless if not name.startswith("meta/")}
     else:
         needless.add(MANIFEST)
-    return needless | set(others.scores)
+    return needless | others.scores_of(origin)

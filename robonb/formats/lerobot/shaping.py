@@ -81,11 +81,19 @@ def with_video(dataset: Dataset) -> Dataset:
     return edited(dataset, Describe(replace(dataset.description, features={**features, **videos})))
 
 
+def _with_json_facts(dataset: Dataset) -> Dataset:
+    foreign = {origin for origin in dataset.origins if format_of(origin.format) is not LEROBOT}
+    edit, description = AsJson(), dataset.description
+    members = [one.edited(edit, description) if one.recording.origin in foreign else one for one in dataset]
+    return replace(dataset, members=members)
+
+
 def as_lerobot(dataset: Dataset, keys: Keys = (None, None)) -> Dataset:
     "A view that the LeRobot writer can take, with the columns of `keys` joined as the state and the action."
     known_rate(dataset.fps)
-    if all(format_of(origin.format) is LEROBOT for origin in dataset.origins):
-        return joined(dataset, *keys)
+    is_lerobot = [format_of(origin.format) is LEROBOT for origin in dataset.origins]
+    if any(is_lerobot):  # in a merge, the others have taken its names and its way of storing cameras
+        return joined(dataset if all(is_lerobot) else _with_json_facts(dataset), *keys)
     if names := _camera_names(dataset.cameras):
         dataset = edited(dataset, Rename(names))
     usual_state, usual_action = usual_keys(dataset.features)

@@ -71,9 +71,6 @@ def dataset_info(execution: Execution, splits: Mapping[str, str] | None) -> dict
         info |= plan.size_caps
     else:
         info |= {"total_videos": count * len(plan.video_formats), "total_chunks": -(-count // info["chunks_size"])}
-    discarded = [at for at, one in enumerate(plan.episodes) if one.episode.discarded]
-    if discarded or "discarded_episode_indices" in info:
-        info["discarded_episode_indices"] = discarded
     if "video_keys" in info:
         info["video_keys"] = list(plan.video_formats)
     return info

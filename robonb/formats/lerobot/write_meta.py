@@ -18,7 +18,7 @@ from ...core.errors import Note
 from ...core.storage import atomic_file, write_json, write_jsonl
 from . import layout
 from .execute import Execution
-from .metadata import Entry
+from .metadata import JSON_COLUMNS, Entry
 from .plan import Plan
 from .write_info import dataset_info, split_ranges
 from .write_stats import dataset_stats, episode_stats
@@ -29,6 +29,8 @@ _EPISODES_PER_GROUP = 250
 # %% ../../../nbs/lib/formats/lerobot/write_meta.ipynb #09a7a737
 def _column(values: list[Any], name: str, notes: list[Note]) -> pa.Array:
     "The values of one key. What parquet cannot hold in one column is kept as JSON text."
+    if any(isinstance(value, bool) for value in values) and all(value in (0, 1, None) for value in values):
+        values = [None if value is None else bool(value) for value in values]
     try:
         column = pa.array(values)
         pq.write_table(pa.table({name: column[:0]}), pa.BufferOutputStream())
@@ -40,7 +42,12 @@ def _column(values: list[Any], name: str, notes: list[Note]) -> pa.Array:
 
 def _as_table(entries: list[Entry], notes: list[Note]) -> pa.Table:
     keys = dict.fromkeys(key for entry in entries for key in entry)
-    return pa.table({key: _column([entry.get(key) for entry in entries], key, notes) for key in keys})
+    as_json: list[Note] = []
+    table = pa.table({key: _column([entry.get(key) for entry in entries], key, as_json) for key in keys})
+    notes += as_json
+    return table.replace_schema_metadata(
+        {JSON_COLUMNS: json.dumps([note.place for note in as_json])} if as_json else None
+    )
 
 
 def _write_labels(plan: Plan, root: Path) -> None:
@@ -51,7 +58,10 @@ def _write_labels(plan: Plan, root: Path) -> None:
             continue
         table = _as_table(entries, []) if entries else pa.table({f"{kind}_index": [], kind: []})
         indexed = pa.Schema.from_pandas(table.select([f"{kind}_index", kind]).to_pandas().set_index(kind))
-        pq.write_table(table.replace_schema_metadata(indexed.metadata), root / layout.LABEL_TABLES[kind])
+        pq.write_table(
+            table.replace_schema_metadata(indexed.metadata | (table.schema.metadata or {})),
+            root / layout.LABEL_TABLES[kind],
+        )
 
 # %% ../../../nbs/lib/formats/lerobot/write_meta.ipynb #ce3234a7
 _EPISODES_TABLE = f"{layout.EPISODES_FOLDER}/chunk-000/file-000.parquet"
@@ -97,7 +107,9 @@ def _with_stats(plan: Plan, table: pa.Table, stats: Iterator[Mapping[str, Any]])
     for part in chain(_kept_stats(plan, first[0].column_names if first else None), first, new):
         rows = table.slice(start, len(part))
         start += len(part)
-        yield pa.table([*rows.columns, *part.columns], [*rows.column_names, *part.column_names])
+        yield pa.table(
+            [*rows.columns, *part.columns], [*rows.column_names, *part.column_names], metadata=table.schema.metadata
+        )
 
 # %% ../../../nbs/lib/formats/lerobot/write_meta.ipynb #9aeadb0c
 def _write_episodes(execution: Execution, root: Path, with_split: bool) -> None:
