@@ -140,7 +140,7 @@ def test_what_a_killed_process_left_is_removed(tmp_path):
 
 
 def test_two_datasets_are_different_recordings(tmp_path):
-    first, second = (rb.from_episodes([simple()], 30) for _ in range(2))
+    first, second = (rb.from_episodes([simple(action=np.full((6, 2), value))], 30) for value in (1.0, 2.0))
     copy = rb.open_dataset(rb.write_dataset(first, tmp_path / "out").path)
     assert first[0].key != second[0].key and not first_repeat([first, second]) and not first_repeat([copy, second])
     assert first_repeat([first, copy])

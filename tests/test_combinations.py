@@ -94,7 +94,7 @@ def test_a_validation_set_is_never_only_discarded_episodes(tmp_path):
     dataset = rb.open_dataset(rows_only(tmp_path / "in", [3] * 5, info={"discarded_episode_indices": [0, 1, 2]}))
     for seed in range(10):
         train, val = dataset.split(0.2, seed)
-        assert [episode.discarded for episode in val] == [False] and len(train) == 4
+        assert [sum(not episode.discarded for episode in side) for side in (train, val)] == [1, 1]
 
 
 @pytest.mark.parametrize(

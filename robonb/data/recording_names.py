@@ -51,6 +51,8 @@ def recording_names(recordings: Sequence[Recording]) -> tuple[list[str], list[in
             history = []
         first = history[-1] if history and isinstance(history[-1], dict) else {}
         name = str(first.get("source", origin.name))
-        sources.append((name, str(first.get("source_fingerprint", "")) if "source" in first else origin.root))
+        fingerprint = str(first.get("source_fingerprint", ""))
+        is_itself = not first or (name == origin.name and fingerprint in ("", origin.fingerprint))
+        sources.append((name, origin.root if is_itself else fingerprint))
         numbers.append(first.get("source_episode", recording.episode_index))
     return distinct_names(sources), numbers

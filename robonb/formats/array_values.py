@@ -95,7 +95,7 @@ class SortedValues:
 
     def add(self, key: Any, value: Any) -> None:
         _require_usable(key)
-        camera = _CAMERA_PREFIX + short_name(key)
+        camera = key if key.startswith("observation.") else _CAMERA_PREFIX + short_name(key)
         if _is_video(key, value):
             self.cameras[camera] = path = local_path(value)
             self._declare(camera, *_video(path, self.fps))

@@ -17,7 +17,7 @@ from .lerobot import layout
 from .rlds import folders
 
 # %% ../../nbs/lib/formats/registry.ipynb #d0449ad7
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Format:
     "One way of storing episodes."
 

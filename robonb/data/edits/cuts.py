@@ -56,17 +56,21 @@ def pieces_of(episode: Episode) -> list[Episode]:
 
 # %% ../../../nbs/lib/data/edits/cuts.ipynb #aa050c6e
 def draw_split(episodes: Sequence[Episode], val_fraction: float, seed: int) -> dict[str, list[Episode]]:
-    "The episodes of `train` and of `val`. Neither is empty."
+    "The episodes of `train` and of `val`. Each has one that is not discarded."
     keys = [recorded_as(episode.recording)[1:] for episode in episodes]
     usable = {key for key, episode in zip(keys, episodes, strict=True) if not episode.discarded}
-    drawn = sorted(usable, key=lambda key: hashlib.sha256(f"{seed} {key[1]} {key[0]}".encode()).digest())
-    if not 0 < val_fraction < 1 or len(drawn) < 2:
+    drawn = sorted(set(keys), key=lambda key: hashlib.sha256(f"{seed} {key[1]} {key[0]}".encode()).digest())
+    if not 0 < val_fraction < 1 or len(usable) < 2:
         raise ParameterError(
             "A split needs a val_fraction between 0 and 1, and at least two recorded episodes that are not discarded."
         )
     if len({episode.split for episode in episodes}) > 1:
         raise ParameterError("The dataset already has splits, which a new draw would mix. Select one of them first.")
     held_out = set(drawn[: min(max(1, round(val_fraction * len(drawn))), len(drawn) - 1)])
+    if not held_out & usable:  # discarded episodes are drawn too, so that discarding one moves no other
+        held_out.add(next(key for key in drawn if key in usable))
+    if not usable - held_out:
+        held_out.remove(next(key for key in reversed(drawn) if key in usable))
     sides: dict[str, list[Episode]] = {"train": [], "val": []}
     for episode, key in zip(episodes, keys, strict=True):
         side = "val" if key in held_out else "train"

@@ -21,7 +21,7 @@ from huggingface_hub import DatasetCard
 
 from ...core.errors import OutputError
 from ...core.models import loading
-from ...core.storage import PathLike, atomic_file, read_text
+from ...core.storage import PathLike, atomic_file, read_text, remove_temporaries
 
 PARQUET = "train-00000-of-00001.parquet"
 TABLE_FILES = rf"\.table/.*|data-\d+-of-\d+\.arrow|dataset_info\.json|state\.json|{re.escape(PARQUET)}"
@@ -90,6 +90,7 @@ def add_to_card(output_dir: Path, name: str) -> None:
     "Declare a dataset's table as the configuration `name` in README.md."
     path = output_dir / "README.md"
     with FileLock(output_dir / ".README.lock"):
+        remove_temporaries(output_dir.glob(".*.md"))
         try:
             card = DatasetCard(read_text(path) if path.exists() else "Robot trajectories in Robometer's format.\n")
             others = [config for config in card.data.get("configs") or [] if config["config_name"] != name]
