@@ -14,7 +14,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -191,6 +191,10 @@ def inside(root: Path, relative: str) -> Path:
 
 def file_stamp(path: Path) -> tuple[int, int]:
     "Size and modification time: cheap evidence that a file is still the same."
+    if not is_mirrored(path):
+        with suppress(OSError):  # this is asked before every read, so the usual case is kept short
+            status = os.stat(path)
+            return status.st_size, status.st_mtime_ns
     with reading(path):
         status = path.stat()
     return status.st_size, status.st_mtime_ns

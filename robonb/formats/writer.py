@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
@@ -18,6 +18,7 @@ from ..core.cache import digest
 from ..core.context import Context, Options
 from ..core.errors import DamagedError, Note, NothingLeftError, OutputError, located
 from ..core.manifest import read_manifest, write_manifest
+from ..core.parallel import parallel_map
 from ..core.parameters import Count
 from ..core.staging import staging
 from ..core.storage import walk_files
@@ -108,6 +109,12 @@ def _looked_over(
         return Skipped(episode, error)
 
 
+def _files(episode: Episode) -> list[Path]:
+    with suppress(DamagedError):  # the look at it reports that
+        return episode.files()
+    return []
+
+
 def _way_past(skipped: Sequence[Skipped]) -> str:
     "Where every episode fails on a camera, the rows may still be worth having."
     if not skipped or not all(one.error.camera for one in skipped):
@@ -127,7 +134,16 @@ def survey_of(
     survey, members = Survey[Found](dataset, dataset), prepared(dataset, context).members
     survey.found += zip(members, known, strict=False)
     members = members[len(known) :]
-    results = context.in_threads(partial(_looked_over, look, skip_broken), members, "Checking")
+    # Episodes that share their files are looked at in one thread, or each thread would index those files.
+    groups = [list(group) for _, group in groupby(members, _files)]
+    looked = parallel_map(
+        lambda group: [_looked_over(look, skip_broken, episode) for episode in group],
+        groups,
+        workers=context.num_workers,
+        label="Checking",
+        weight=len,
+    )
+    results = [result for group in looked for result in group]
     for episode, result in zip(members, results, strict=True):
         if isinstance(result, Skipped):
             survey.skipped.append(result)

@@ -237,6 +237,10 @@ class LeRobotRecording(Recording):
             raise DamagedError("wrong-fps", index.path, f"{cause}; correct it there")
 
     def stored_table(self) -> StoredTable:
+        return self._stored_table
+
+    @functools.cached_property
+    def _stored_table(self) -> StoredTable:
         origin = self.origin
         texts = self.tasks or list(origin.task_numbers)[:2]
         only_task = origin.task_numbers.get(texts[0]) if len(texts) == 1 else None

@@ -100,13 +100,14 @@ class StoredTable:
 
     def require_sound(self, videos: Collection[str] = (), rows: pa.Table | None = None) -> None:
         "Raise if the file has columns that other episodes lack, or if its rows, read here or given, are out of order."
-        names = ["frame_index", "timestamp"]
-        order = self.read(names) if rows is None else rows.select(names)
+        # Either column in order is enough, so the second is seldom read.
+        columns = ((self.read([name]) if rows is None else rows)[name] for name in ("frame_index", "timestamp"))
+        is_shuffled = all((np.diff(to_numpy(column)) < 0).any() for column in columns)
         stored, _ = parquet_outline(self.path)
         known = {*self.types, *videos}
         if others := [name for name in stored if name not in known and not name.startswith(PANDAS_INDEX)]:
             raise DamagedError("column-mismatch", self.path, f"it has columns that other episodes lack: {some(others)}")
-        if all((np.diff(to_numpy(column)) < 0).any() for column in order.columns):
+        if is_shuffled:
             raise DamagedError("shuffled-rows", self.path, "its rows are not in the order of their frames and times")
 
     def row_bytes(self) -> float:
