@@ -4,7 +4,6 @@
 __all__ = ['Item', 'Result', 'Stopped', 'stop_if_asked', 'StopSignal', 'signal_for']
 
 # %% ../../nbs/lib/core/stopping.ipynb #bf7b4e11
-import asyncio
 import math
 import os
 import tempfile
@@ -99,6 +98,8 @@ def _stop_here(job: str, position: int) -> None:
 
 
 async def _drain_here(job: str) -> None:
+    import asyncio  # only Dask's workers get here
+
     _stop_here(job, -1)
     while job in _running_here:
         await asyncio.sleep(_POLL_SECONDS)

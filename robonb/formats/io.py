@@ -18,7 +18,6 @@ from ..core.staging import finish_interrupted_swap
 from ..core.storage import PathLike
 from ..data.dataset import Dataset
 from ..data.episode import Episode
-from ..data.merge import merged
 from ..data.source import Origin
 from .destination import Destination, checked_destination, output_folder
 from .registry import FORMATS, dataset_at, loaded, output_format, written_format
@@ -94,6 +93,8 @@ def concat(datasets: Any) -> Dataset:
     is_list = isinstance(datasets, Iterable) and not isinstance(datasets, str)
     if not (parts := [as_dataset(part) for part in datasets] if is_list else []):
         raise ParameterError("concat takes a list of one or more datasets, as in rb.concat([monday, tuesday]).")
+    from robonb.data.merge import merged  # opening a dataset need not load it
+
     return merged(parts)
 
 # %% ../../nbs/lib/formats/io.ipynb #e88779d0

@@ -17,11 +17,9 @@ from ..core.remote import afresh, input_path
 from ..core.storage import PathLike, local_path, write_json
 from ..data.dataset import Dataset, is_as_stored
 from ..formats.check_codes import Defect, Inspection
-from ..formats.io import Opening, as_dataset, opened
 from ..formats.registry import dataset_at, format_of, loaded
 from .check_findings import findings_of, fixing_call, verdicts_of
 from .check_report import CheckResult
-from .check_view import inspect_view
 
 # %% ../../nbs/lib/stages/check.ipynb #33b70d21
 def _report_file(json_path: PathLike | None, roots: Sequence[Path]) -> Path | None:
@@ -43,7 +41,9 @@ def _inspect_folder(folder: Path, split: str | None, context: Context, deep: boo
     except DamagedError as error:
         return Inspection(folder, defects=[Defect.of(error)])
     if format.checker is None:
-        return inspect_view(opened(root, Opening(split=split), context), context, deep)
+        from robonb.formats.io import Opening, opened
+
+        return _inspect_dataset(opened(root, Opening(split=split), context), context, deep)
     if split is not None and "split" not in format.options:
         raise ParameterError(f"split is for RLDS, and {root} is not an RLDS dataset.")
     options = {} if split is None else {"split": split}
@@ -57,6 +57,8 @@ def _inspect_dataset(dataset: Dataset, context: Context, deep: bool) -> Inspecti
     origin = dataset.origins[0]
     format = format_of(origin.format)
     if not (format and format.checker and is_as_stored(dataset)):
+        from robonb.stages.check_view import inspect_view  # it loads the writers, which checking a folder does not need
+
         return inspect_view(dataset, context, deep)
     found = _inspect_folder(origin.root, getattr(origin, "split", None), context, deep)
     if found.origin and format.options:  # a fix must keep the options that it was opened with
@@ -88,6 +90,8 @@ def check(
         report = _report_file(json_path, [root])
         found = _inspect_folder(root, split, context, deep)
     else:
+        from robonb.formats.io import as_dataset
+
         dataset = as_dataset(dataset_path)
         if split is not None:
             raise ParameterError("split goes with a path. For a dataset, give it to rb.open_dataset.")
