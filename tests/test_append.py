@@ -241,9 +241,8 @@ def test_videos_that_lie_elsewhere_or_have_a_future_date_are_copied(tmp_path):
 
 def kill_at_every_step(folder):
     """Runs in a process of its own, which has started no thread, and so can fork."""
-    from test_interrupted import FINISHED, ended, start  # it needs the extras
-
     import pandas  # noqa: F401
+    from test_interrupted import FINISHED, ended, start  # it needs the extras
 
     import robonb.formats.lerobot.write  # noqa: F401
 
