@@ -134,11 +134,17 @@ def test_the_tour_plays_follows_and_seeks(lab, tmp_path):
     player, trimmed, _ = page.locator(".robonb-player").all()
     assert comes_to_show(player, [1000, 1000])
 
-    player.get_by_role("button", name="Play").click()
-    expect(player.locator(".robonb-readout")).to_contain_text(re.compile(r"frame [1-9]\d,"))  # moves while playing
-    player.get_by_role("button", name="Pause").click()
-    reached = numbers_on_screen(player, 2)[0] - 1000
-    assert reached >= 10 and abs(cursor_frame(player, 150) - reached) <= 1
+    for speed in ("1x", "0.25x", "4x", "16x"):
+        player.locator(".robonb-speed").select_option(speed)
+        readout = player.locator(".robonb-readout")
+        before = readout.inner_text()
+        player.get_by_role("button", name="Play").click()
+        expect(readout).not_to_have_text(before)  # moves while playing
+        player.get_by_role("button", name="Pause").click()
+        expect(player.get_by_role("button", name="Play")).to_be_visible()
+        numbers_on_screen(player, 2)
+        named = int(re.match(r"frame (\d+),", readout.inner_text())[1])
+        assert comes_to_show(player, [1000 + named] * 2) and cursor_frame(player, 150) == named
 
     for frame in (149, 0, 77):
         page.mouse.click(*point_at(player, frame, 150))

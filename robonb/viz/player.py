@@ -94,7 +94,9 @@ for (const player of document.querySelectorAll(".robonb-player[data-clock]")) {
   };
   video.controls = false;
   video.onplay = follow;
-  video.onpause = video.onseeked = draw;
+  // A paused video stops on whichever frame was decoded last, which its clock may not name. A seek makes them agree.
+  video.onpause = () => video.paused && seek(current());
+  video.onseeked = draw;
   video.onclick = play.onclick = () => video.paused ? video.play().catch(draw) : video.pause();
   back.onclick = () => seek(current() - 1);
   forward.onclick = () => seek(current() + 1);
