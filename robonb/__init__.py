@@ -20,14 +20,14 @@ _EXPORTS = {
     "formats.arrays": ["from_episodes"],
     "formats.io": ["concat", "open_dataset", "write_dataset"],
     "media.transforms": ["Crop", "Flip", "Resize", "Rotate", "SwapRedBlue"],
-    "stages.check": ["check"],
-    "stages.clean": ["clean"],
+    "stages.check.job": ["check"],
+    "stages.clean.job": ["clean"],
     "stages.compare": ["compare"],
     "stages.convert": ["convert"],
     "stages.droid.loader": ["DroidLoader"],
     "stages.droid.prepare": ["prepare_droid"],
     "stages.droid.sources": ["DroidActionSpace", "RldsSource"],
-    "stages.frames": ["FrameDataset"],
+    "stages.loading.frames": ["FrameDataset"],
     "stages.latents.dataset": ["SegmentDataset", "collate_segments"],
     "stages.latents.encode": ["encode_latents"],
     "stages.oxe.export": ["export_oxe"],
@@ -60,15 +60,15 @@ if TYPE_CHECKING:
     from .media.transforms import Resize as Resize
     from .media.transforms import Rotate as Rotate
     from .media.transforms import SwapRedBlue as SwapRedBlue
-    from .stages.check import check as check
-    from .stages.clean import clean as clean
+    from .stages.check.job import check as check
+    from .stages.clean.job import clean as clean
     from .stages.compare import compare as compare
     from .stages.convert import convert as convert
     from .stages.droid.loader import DroidLoader as DroidLoader
     from .stages.droid.prepare import prepare_droid as prepare_droid
     from .stages.droid.sources import DroidActionSpace as DroidActionSpace
     from .stages.droid.sources import RldsSource as RldsSource
-    from .stages.frames import FrameDataset as FrameDataset
+    from .stages.loading.frames import FrameDataset as FrameDataset
     from .stages.latents.dataset import SegmentDataset as SegmentDataset
     from .stages.latents.dataset import collate_segments as collate_segments
     from .stages.latents.encode import encode_latents as encode_latents

@@ -1,6 +1,11 @@
 import os
+from pathlib import Path
 
 import pytest
+
+pytest.register_assert_rewrite("support")
+# Some tests run a script of their own, which needs `support` too.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -19,9 +19,9 @@ from typing import Any
 from filelock import FileLock
 
 from .cache import digest
-from .errors import OutputError, counted, some
+from .errors import OutputError, abbreviate, counted
 from .manifest import read_manifest, unchanged_files, write_manifest
-from .staging import explained
+from .staging import as_output_error
 from .storage import inside, is_temporary, read_json, remove_temporaries, walk_files, write_json
 
 RECORD, LOCK = "robonb.json", ".lock"
@@ -52,7 +52,7 @@ class SetAside:
         "A line for the job's summary, if anything was moved."
         if not self.names:
             return []
-        return [f"Moved {counted(len(self.names), 'file')} aside to {self.path}: {some(self.names)}"]
+        return [f"Moved {counted(len(self.names), 'file')} aside to {self.path}: {abbreviate(self.names)}"]
 
 
 def is_set_aside(folder: Path) -> bool:
@@ -195,7 +195,7 @@ def collection(
     record = json.loads(json.dumps({"job": job, "settings": settings or {}, "selection": selection or {}}))
     scratch, aside = folder / f".{job}.partial", SetAside(folder)
     journal, work = scratch / "publish.json", scratch / digest(record["settings"]) / folder.name
-    with explained(folder):
+    with as_output_error(folder):
         _stored_record(folder, job, shared or scratch.exists())  # before a lock is put into someone else's folder
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / LOCK, timeout=0):

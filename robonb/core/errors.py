@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['STALE_METADATA', 'RobonbError', 'ParameterError', 'PositionError', 'MergeError', 'NothingLeftError', 'OutputError',
-           'some', 'one_line', 'refuse_unknown', 'DamagedError', 'raise_damage', 'located', 'Note', 'counted',
+           'abbreviate', 'one_line', 'refuse_unknown', 'DamagedError', 'raise_damage', 'located', 'Note', 'counted',
            'summarise']
 
 # %% ../../nbs/lib/core/errors.ipynb #f59d045e
@@ -41,7 +41,7 @@ class OutputError(RobonbError):
     "The output cannot be written safely."
 
 # %% ../../nbs/lib/core/errors.ipynb #f6f1dd45
-def some(names: Sequence[object], limit: int = 5) -> str:
+def abbreviate(names: Sequence[object], limit: int = 5) -> str:
     "The first few names, and how many more there are."
     return ", ".join(map(str, names[:limit])) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
@@ -57,7 +57,11 @@ def refuse_unknown(names: Iterable[str], known: Iterable[str], kind: str = "para
     for name in names:
         if name not in choices:
             nearest = difflib.get_close_matches(str(name), choices, 1)
-            hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {some(list(choices), 30) or 'none'}."
+            hint = (
+                f"Did you mean {nearest[0]!r}?"
+                if nearest
+                else f"Choose from: {abbreviate(list(choices), 30) or 'none'}."
+            )
             raise ParameterError(f"Unknown {kind} {name!r}. {hint}")
 
 # %% ../../nbs/lib/core/errors.ipynb #f9d29900
@@ -117,7 +121,7 @@ def counted(count: int, noun: str) -> str:
 def _places(places: Iterable[str]) -> str:
     names = [(*place.rpartition(" ")[::2], place) for place in places]
     before = [None, *(prefix for prefix, _, _ in names)]
-    return some(
+    return abbreviate(
         [last if prefix == earlier else place for (prefix, last, place), earlier in zip(names, before, strict=False)]
     )
 

@@ -19,7 +19,7 @@ from .cache import digest
 from .console import announce, progress_bar
 from .errors import counted
 from .parallel import parallel_map
-from .staging import explained
+from .staging import as_output_error
 from .stopping import stop_if_asked
 from .storage import MIRRORS, file_stamp, inside, is_placeholder, read_json, walk_files, write_json
 from .stores import RemoteError, Store, reaching
@@ -131,7 +131,7 @@ def _place(mirror: Mirror, prefix: str, listed: dict[str, list[Any]]) -> None:
 def mirror_of(store: Store, prefix: str, cache: Path, refresh: bool = False) -> Path:
     "The place of a file or folder in the cache, with at least a placeholder for each file."
     mirror = Mirror(cache / MIRRORS / f"{store.scheme}-{digest(store.endpoint)}")
-    with explained(cache), FileLock(mirror.folder / "lock"):
+    with as_output_error(cache), FileLock(mirror.folder / "lock"):
         if refresh or mirror.listing(prefix) is None or not (mirror.files / prefix).exists():
             store, listed = _list(store, prefix)
             _place(mirror, prefix, listed)
@@ -175,7 +175,7 @@ def _download(path: Path, advance: Any) -> None:
                 partial.unlink()
                 raise RemoteError(f"{url} changed after its folder was listed. Set force_download=True.")
 
-    with explained(path), FileLock(partial.with_suffix(".lock")):
+    with as_output_error(path), FileLock(partial.with_suffix(".lock")):
         if is_placeholder(path):  # or another process has fetched it meanwhile
             with open(partial, "ab", buffering=0) as file:
                 file.writelines(blocks())

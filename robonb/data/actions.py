@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.errors import ParameterError, refuse_unknown, some
+from ..core.errors import ParameterError, abbreviate, refuse_unknown
 from .columns import Features, signal_columns
 from .outcome import OUTCOME_FLAGS, REWARDS
 from ..media.ranges import Array
@@ -33,7 +33,7 @@ def find_action_keys(
     if keys := ["action"] if "action" in numeric else [name for name in dict.fromkeys(named) if name in numeric]:
         return keys
     candidates = sorted(numeric, key=lambda name: "action" not in name)
-    raise ParameterError(f"There is no `action` column. Give action_keys, from: {some(candidates, 20)}.")
+    raise ParameterError(f"There is no `action` column. Give action_keys, from: {abbreviate(candidates, 20)}.")
 
 # %% ../../nbs/lib/data/actions.ipynb #15ee22ca
 def _checked_rule(name: str, rule: str | Sequence[str], features: Features) -> Rule:
@@ -63,7 +63,8 @@ def combining_rules(
     given = dict(actions) if isinstance(actions, Mapping) else dict.fromkeys(covered, actions) if actions else {}
     if unruled := [name for name in needed if name not in given]:
         raise ParameterError(
-            f"Say with `actions` how {some(unruled)} combines over a stride: 'last' or 'first' for target positions, "
+            f"Say with `actions` how {abbreviate(unruled)} combines over a stride: "
+            "'last' or 'first' for target positions, "
             "'sum' for displacements, 'mean' for velocities, or a list with one of these per dimension."
         )
     refuse_unknown(given, numeric, "numeric column")

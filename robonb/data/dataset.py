@@ -30,8 +30,8 @@ from .edits.tasks import annotated, made_from_instruction, relabelled
 from .episode import Episode, camera_named, known_rate, positions_in, stored_episodes
 from .lazy import LazyList, indexed, is_lazy, prepared
 from .numbering import label_columns
-from .source import Origin
-from .view_stats import stats_of
+from .recording import Origin
+from .statistics.view import stats_of
 from ..media.encode import frame_rate
 
 if TYPE_CHECKING:

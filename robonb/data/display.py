@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ..core.errors import DamagedError, counted, one_line, some, summarise
+from ..core.errors import DamagedError, abbreviate, counted, one_line, summarise
 from ..core.markup import Html, facts
 from .columns import BOOKKEEPING, CAMERA_DTYPES, Feature, Features, picture_shape, short_name
 from .edits.base import Change
@@ -40,7 +40,7 @@ def _contents(features: Features) -> dict[str, str]:
             cameras.append(f"{short_name(name)} ({camera_summary(feature)})")
         elif name not in BOOKKEEPING:
             columns.append(f"{name} {list(feature['shape'])}")
-    return {"cameras": some(cameras, 8), "columns": some(columns, 6)}
+    return {"cameras": abbreviate(cameras, 8), "columns": abbreviate(columns, 6)}
 
 # %% ../../nbs/lib/data/display.ipynb #91865b84
 def _left_out(dataset: "Dataset", read: bool) -> str:
@@ -84,11 +84,11 @@ def describe_dataset(dataset: "Dataset", read: bool = False) -> Html:
             "format": dataset.format,
             "robot": str(dataset.info.get("robot_type") or ""),
             **_contents(dataset.features),
-            "tasks": some([f"“{task}”" for task, _ in tasks.most_common()], 3),
+            "tasks": abbreviate([f"“{task}”" for task, _ in tasks.most_common()], 3),
             "discarded": f"{counted(discarded, 'episode')}, marked by the operator" if discarded else "",
             "view": _left_out(dataset, read),
             "edits": _edit_names(episodes or dataset.members[:1]),
-            "notes": some(summarise(dataset.notes), 3),
+            "notes": abbreviate(summarise(dataset.notes), 3),
         },
     )
 
@@ -99,7 +99,7 @@ def _single_facts(episode: "Episode") -> str:
     except DamagedError as error:
         return str(error)
     single = {key: value for key, value in metadata.items() if isinstance(value, str | int | float)}
-    return some([one_line(f"{key}: {value}", 60) for key, value in single.items()], 8)
+    return abbreviate([one_line(f"{key}: {value}", 60) for key, value in single.items()], 8)
 
 
 def describe_episode(episode: "Episode", contents: bool = True) -> Html:
@@ -109,7 +109,7 @@ def describe_episode(episode: "Episode", contents: bool = True) -> Html:
     return facts(
         f"{name}: {_extent(frames, episode.fps)}",
         {
-            "task": some(episode.tasks),
+            "task": abbreviate(episode.tasks),
             **(_contents(episode.features) if contents else {}),
             "facts": _single_facts(episode),
             "discarded": "marked by the operator" if episode.discarded else "",

@@ -23,7 +23,7 @@ from .description import Description, read_only
 from .edits.base import AsStored, Change, Edit, Peers
 from .edits.rows import Keep
 from .lazy import LazyList
-from .source import Origin, Recording
+from .recording import Origin, Recording
 from .spans import Span, read_spans
 from ..media.cameras import FrameSource, Size
 from ..media.pixel_options import MAX_SIDE

@@ -12,7 +12,7 @@ import pandas as pd
 
 from ..core.errors import DamagedError, ParameterError
 from .episode import Episode
-from .recording_names import recording_names
+from .merging.recording_names import recording_names
 from ..media.ranges import Array
 
 # %% ../../nbs/lib/data/episodes_table.ipynb #6375b427

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from .columns import signal_columns
-from .source import Recording
+from .recording import Recording
 from ..media.ranges import Array, expand
 
 if TYPE_CHECKING:

@@ -19,9 +19,9 @@ from ..core.errors import DamagedError, ParameterError, refuse_unknown
 from .actions import find_action_keys
 from .columns import STATE, Features, dimension_names, is_numeric, side_by_side
 from .episode import Episode, known_rate
-from .lazy import glimpse
+from .lazy import count_quick_to_read
 from .peers import ask_peers
-from .stats import describe
+from .statistics.columns import describe
 from ..media.ranges import Array, spread
 
 Where = Literal["start", "end", "both", "all"]
@@ -241,7 +241,7 @@ def _measure(episodes: Iterable[Episode], columns: Sequence[str], widths: Sequen
 # %% ../../nbs/lib/data/idle.ipynb #2c2d4395
 def _habits(episode: Episode, columns: tuple[str, ...]) -> _Habits:
     def measured(peers: Sequence[Episode]) -> _Habits:
-        sample = [peers[at] for at in spread(glimpse(peer.recording for peer in peers), 200)]
+        sample = [peers[at] for at in spread(count_quick_to_read(peer.recording for peer in peers), 200)]
         return _measure(sample, columns, _widths(episode.features, columns))
 
     return ask_peers(episode, ("habits", columns), measured)

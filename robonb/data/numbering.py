@@ -18,7 +18,7 @@ from .columns import BOOKKEEPING, from_numpy, to_numpy
 from .description import Description, modality_feature
 from .edits.base import Change
 from .episode import Episode
-from .source import Origin
+from .recording import Origin
 from .spans import remap_persistent
 from ..media.ranges import Array
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from .episode import Episode
 from .lazy import LazyList
-from .source import Origin
+from .recording import Origin
 
 Answer = TypeVar("Answer")
 _answers = weakref.WeakKeyDictionary[Origin, dict[Hashable, Any]]()

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .recorder import Take, record, record_video
+from .recorder import PlannedEpisode, record, record_video
 from ..media.ranges import Array
 
 CAMERA = "observation.images.top"
@@ -63,5 +63,5 @@ def numbered_dataset(
             **(columns[episode] if columns else {}),
         }
         film = partial(write_numbered_video, numbers=numbers.tolist(), fps=fps, **settings)
-        takes.append(Take(tasks[episode % len(tasks)], values, dict.fromkeys(cameras, film)))
+        takes.append(PlannedEpisode(tasks[episode % len(tasks)], values, dict.fromkeys(cameras, film)))
     return record(root or Path(tempfile.mkdtemp()) / "numbered", takes, fps, info)

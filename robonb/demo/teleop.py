@@ -14,7 +14,7 @@ import numpy as np
 from ..core.storage import write_json
 from ..data.stale import MODE_COLUMN, POSE_COLUMN
 from .arm import draw_arm, pick_and_place
-from .recorder import Take, record, record_video
+from .recorder import PlannedEpisode, record, record_video
 from ..formats.lerobot.layout import MODALITY
 from ..media.ranges import Array
 
@@ -78,7 +78,7 @@ def _modality() -> dict[str, Any]:
     }
 
 
-def record_teleop(root: Path, takes: Sequence[Take], discarded: Sequence[int] = ()) -> Path:
+def record_teleop(root: Path, takes: Sequence[PlannedEpisode], discarded: Sequence[int] = ()) -> Path:
     "Write takes of `teleop_columns` with the exporter's own metadata."
     config = {
         "model_path": "policy/model.onnx",
@@ -90,7 +90,9 @@ def record_teleop(root: Path, takes: Sequence[Take], discarded: Sequence[int] = 
     return record(root, takes, FPS, {"script_config": config, "discarded_episode_indices": list(discarded)})
 
 # %% ../../nbs/lib/demo/teleop.ipynb #53896eca
-def _arm_take(seed: int, length: int, colour: str, dropouts: Sequence[range] = (), planner: range = range(0)) -> Take:
+def _arm_take(
+    seed: int, length: int, colour: str, dropouts: Sequence[range] = (), planner: range = range(0)
+) -> PlannedEpisode:
     motion = pick_and_place(length, block_x=280 + 17 * seed)
     columns = teleop_columns(length, seed, dropouts, planner)
     columns["action.wbc"][:, 29:31], columns["action.wbc"][:, 36] = motion.angles, motion.grip  # right arm and hand
@@ -98,7 +100,7 @@ def _arm_take(seed: int, length: int, colour: str, dropouts: Sequence[range] = (
     shade = {"red": "#d1372b", "blue": "#2b6fd1"}[colour]
     pictures = (draw_arm(motion, frame, shade) for frame in range(length))
     film = partial(record_video, pictures=pictures, fps=FPS, options={"preset": "superfast", "g": "100"})
-    return Take(f"put the {colour} block in the tray", columns, {CAMERA: film})
+    return PlannedEpisode(f"put the {colour} block in the tray", columns, {CAMERA: film})
 
 
 def teleop_demo(root: Path) -> Path:

@@ -17,15 +17,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.ipc
 
+from ..core.cache import Scratch
 from ..core.errors import OutputError, ParameterError
 from ..core.parameters import PathParameter, checked
-from ..core.scratch import Scratch
 from ..core.settings import cache_folder
 from ..core.stopping import stop_if_asked
 from ..core.storage import read_jsonl, reading, walk_files, write_jsonl
 from ..data.columns import BOOKKEEPING, from_numpy
 from ..data.dataset import Dataset, stored_dataset
-from ..data.source import Origin, Recording
+from ..data.recording import Origin, Recording
 from .array_values import SortedValues, task_of_each_frame
 from ..media.cameras import FrameSource, Size, VideoClip, resized
 from ..media.ranges import Array, Ranges, expand, pick

@@ -19,7 +19,7 @@ from ..data.dataset import Dataset
 from ..data.edits.base import Change
 from ..data.edits.columns import Cast
 from ..data.episode import Episode
-from ..data.source import Origin
+from ..data.recording import Origin
 
 _DISCARDED = "discarded_episode_indices"
 _EPISODE_NUMBERS = re.compile(r"(.*_)?(episodes|episode_(indices|indexes|ids|idxs|numbers|list))", re.IGNORECASE)

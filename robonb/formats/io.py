@@ -18,7 +18,7 @@ from ..core.staging import finish_interrupted_swap
 from ..core.storage import PathLike
 from ..data.dataset import Dataset
 from ..data.episode import Episode
-from ..data.source import Origin
+from ..data.recording import Origin
 from .destination import Destination, checked_destination, output_folder
 from .registry import FORMATS, dataset_at, loaded, output_format, written_format
 from .write_result import WriteResult
@@ -93,7 +93,7 @@ def concat(datasets: Any) -> Dataset:
     is_list = isinstance(datasets, Iterable) and not isinstance(datasets, str)
     if not (parts := [as_dataset(part) for part in datasets] if is_list else []):
         raise ParameterError("concat takes a list of one or more datasets, as in rb.concat([monday, tuesday]).")
-    from robonb.data.merge import merged  # opening a dataset need not load it
+    from robonb.data.merging.merge import merged  # opening a dataset need not load it
 
     return merged(parts)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import DamagedError, ParameterError, some
+from ..core.errors import DamagedError, ParameterError, abbreviate
 from ..core.extras import naming_extras
 from .lerobot import layout
 from .rlds import folders
@@ -46,9 +46,9 @@ LEROBOT = Format(
     marker=layout.INFO,
     find=lambda folder: folder if (folder / layout.INFO).exists() else None,
     versions={"v2.0": "v2.1", "v2.1": "v2.1", "v3.0": "v3.0"},
-    reader="robonb.formats.lerobot.read:open_lerobot",
-    writer="robonb.formats.lerobot.write:LeRobotWriter",
-    checker="robonb.formats.lerobot.check_all:inspect_lerobot",
+    reader="robonb.formats.lerobot.read.dataset:open_lerobot",
+    writer="robonb.formats.lerobot.write.writer:LeRobotWriter",
+    checker="robonb.formats.lerobot.check.dataset:inspect_lerobot",
     is_own_copy=layout.is_own_copy,
     rewrites_in_place=True,
 )
@@ -57,9 +57,9 @@ RLDS = Format(
     marker=folders.INFO,
     find=folders.version_folder,
     versions={"rlds": "rlds"},
-    reader="robonb.formats.rlds.read:open_rlds",
+    reader="robonb.formats.rlds.read.dataset:open_rlds",
     options=("split", "fps", "bgr"),
-    writer="robonb.formats.rlds.write:RldsWriter",
+    writer="robonb.formats.rlds.write.writer:RldsWriter",
     checker="robonb.formats.rlds.check:inspect_rlds",
     is_own_copy=lambda root: (root / folders.PROVENANCE).exists(),
     subfolder="1.0.0",
@@ -83,7 +83,7 @@ def dataset_at(folder: Path) -> tuple[Format, Path]:
     if not folder.is_dir():
         raise ParameterError(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}.")
     below = sorted(inner.name for inner in folder.glob("[!.]*/") if find_dataset(inner))
-    hint = f"; datasets inside it: {some(below)}" if below else ""
+    hint = f"; datasets inside it: {abbreviate(below)}" if below else ""
     markers = " nor ".join(f"{format.title}'s {format.marker}" for format in FORMATS)
     raise DamagedError("not-a-dataset", folder, f"it has neither {markers}{hint}")
 

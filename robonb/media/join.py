@@ -16,7 +16,7 @@ from ..core.errors import OutputError
 from ..core.stopping import stop_if_asked
 from ..core.storage import reading
 from .bitstream import stored_headers
-from .index import UNSAFE_WITH_B_FRAMES, Stretch, VideoIndex
+from .index import UNSAFE_WITH_B_FRAMES, PacketRun, VideoIndex
 from .mp4 import mp4_header
 from .ranges import Array
 from .verify_join import find_join_fault
@@ -48,7 +48,7 @@ def stretch_bytes(index: VideoIndex, packets: range) -> Iterator[bytes | memoryv
                 yield block[: os.preadv(file.fileno(), [block[: ends[after - 1] - at]], at)]
 
 # %% ../../nbs/lib/media/join.ipynb #f7428112
-def _header(stretches: Sequence[Stretch], sizes: Array, fps: Fraction, source: VideoIndex) -> bytes:
+def _header(stretches: Sequence[PacketRun], sizes: Array, fps: Fraction, source: VideoIndex) -> bytes:
     template = stretches[0][0]
     delay = max(index.delay for index, _ in stretches)
     if template.format.codec not in UNSAFE_WITH_B_FRAMES:  # of those, no clip that is written has a delay
@@ -64,7 +64,7 @@ def _header(stretches: Sequence[Stretch], sizes: Array, fps: Fraction, source: V
 
 # %% ../../nbs/lib/media/join.ipynb #0b30b526
 def join(
-    stretches: Sequence[Stretch], path: Path, fps: Fraction, source: VideoIndex | None = None, verify: bool = True
+    stretches: Sequence[PacketRun], path: Path, fps: Fraction, source: VideoIndex | None = None, verify: bool = True
 ) -> None:
     "Write the stretches, of one format and `pack_kind` and from clean keyframes, as an MP4 file turned like `source`."
     sizes = np.concatenate([_sizes(*stretch) for stretch in stretches])

@@ -18,7 +18,7 @@ from ..core.errors import OutputError
 from .bitstream import av1_pictures
 from .decode import decode
 from .encode import converted, encode, piece_options
-from .index import Stretch, VideoFormat, VideoIndex, index_video
+from .index import PacketRun, VideoFormat, VideoIndex, index_video
 from .join import join
 from .ranges import Array, runs
 from .verify import Fingerprint, Fingerprinter, find_fault, frames_to_check
@@ -101,7 +101,7 @@ class _Splice:
         # Depth is resized by picking pixels, which block means cannot vouch for.
         return find_fault(path, self.fps, exact, copies, {} if self.lossless and converted else expected, fingerprint)
 
-    def stretch(self, piece: range, copied: bool, pictures: Iterator[av.VideoFrame], scratch: Path) -> Stretch:
+    def stretch(self, piece: range, copied: bool, pictures: Iterator[av.VideoFrame], scratch: Path) -> PacketRun:
         if copied:
             return self.source, range(self.frames[piece.start], self.frames[piece.start] + len(piece))
         # Keep a short GOP short: it was chosen to make random access fast in training.

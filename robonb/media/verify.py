@@ -17,7 +17,7 @@ from av.video.reformatter import Interpolation, VideoReformatter
 
 from ..core.errors import DamagedError
 from .decode import decode, luma_of
-from .index import Stretch, index_video
+from .index import PacketRun, index_video
 from .join import stretch_bytes
 from .ranges import Array
 
@@ -50,11 +50,11 @@ def frames_to_check(pieces: Iterable[range], copied: Array) -> set[int]:
     return {frame for piece in pieces for frame in (*piece[:3], *([] if copied[piece.start] else piece[-1:]))}
 
 # %% ../../nbs/lib/media/verify.ipynb #4522aa80
-def _checksum(stretch: Stretch) -> int:
+def _checksum(stretch: PacketRun) -> int:
     return functools.reduce(lambda so_far, block: zlib.crc32(block, so_far), stretch_bytes(*stretch), 0)
 
 
-def is_copy(source: Stretch, copy: Stretch) -> bool:
+def is_copy(source: PacketRun, copy: PacketRun) -> bool:
     "Whether two stretches hold the same packets, which show an unbroken run of frames in the same order."
     first, second = (index.ranks[packets.start : packets.stop] - packets.start for index, packets in (source, copy))
     is_whole = copy[0].clean[copy[1].start] and copy[0].closed[copy[1].stop]
@@ -65,7 +65,7 @@ def find_fault(
     path: Path,
     fps: Fraction,
     exact: Array,
-    copies: Mapping[range, Stretch],
+    copies: Mapping[range, PacketRun],
     expected: Mapping[int, Fingerprint],
     fingerprint: Fingerprinter,
 ) -> str | None:

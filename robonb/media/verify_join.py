@@ -17,10 +17,10 @@ from ..core.errors import DamagedError
 from ..core.stopping import stop_if_asked
 from ..core.storage import reading
 from .decode import decode, luma_of
-from .index import Stretch, open_video
+from .index import PacketRun, open_video
 
 # %% ../../nbs/lib/media/verify_join.ipynb #27da984b
-def _table_fault(path: Path, stretches: Sequence[Stretch], firsts: Sequence[int], fps: Fraction) -> str | None:
+def _table_fault(path: Path, stretches: Sequence[PacketRun], firsts: Sequence[int], fps: Fraction) -> str | None:
     with open_video(path, probe=False) as stream, reading(path), open(path, "rb", buffering=0) as file:
         entries, tick = stream.index_entries, 1 / fps / (stream.time_base or 1)
         if len(entries) != firsts[-1] or stream.duration != firsts[-1] * tick:
@@ -37,7 +37,7 @@ def _table_fault(path: Path, stretches: Sequence[Stretch], firsts: Sequence[int]
     return None
 
 # %% ../../nbs/lib/media/verify_join.ipynb #6e1e190e
-def _opening(stretch: Stretch, keyframe: int, first: int) -> range:
+def _opening(stretch: PacketRun, keyframe: int, first: int) -> range:
     "The first few packets from a keyframe of a stretch, numbered as in a file where the stretch begins at `first`."
     index, packets = stretch
     least = min(keyframe + 2, packets.stop)
@@ -62,7 +62,7 @@ def _decoded(path: Path, runs: Sequence[range], fps: Fraction) -> Iterator[av.Vi
         yield from stream.decode(None)
 
 
-def _joint_fault(path: Path, before: Stretch, after: Stretch, joint: int, fps: Fraction) -> str | None:
+def _joint_fault(path: Path, before: PacketRun, after: PacketRun, joint: int, fps: Fraction) -> str | None:
     last_keyframe = int(np.flatnonzero(before[0].clean[: before[1].stop])[-1])
     runs = [_opening(before, last_keyframe, joint - len(before[1])), _opening(after, after[1].start, joint)]
     frames = list(_decoded(path, runs, fps))
@@ -74,7 +74,7 @@ def _joint_fault(path: Path, before: Stretch, after: Stretch, joint: int, fps: F
     return None
 
 # %% ../../nbs/lib/media/verify_join.ipynb #f802f0df
-def find_join_fault(path: Path, stretches: Sequence[Stretch], fps: Fraction) -> str | None:
+def find_join_fault(path: Path, stretches: Sequence[PacketRun], fps: Fraction) -> str | None:
     "What is wrong with a file that should hold these stretches, if anything."
     firsts = list(accumulate((len(packets) for _, packets in stretches), initial=0))
     joints: dict[object, int] = {}

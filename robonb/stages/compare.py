@@ -11,14 +11,14 @@ from typing import Any
 import pandas as pd
 
 from ..core.context import Context, public
-from ..core.errors import DamagedError, counted, some
+from ..core.errors import DamagedError, abbreviate, counted
 from ..data.columns import short_name
 from ..data.dataset import Dataset
-from ..data.differences import Difference
-from ..data.differences_table import differences_table
 from ..data.lazy import indexed
-from ..data.merge import compared
-from ..data.mismatches import differing_values
+from ..data.merging.differences import Difference
+from ..data.merging.differences_table import differences_table
+from ..data.merging.merge import compared
+from ..data.merging.mismatches import differing_values
 from ..formats.io import as_dataset
 from ..media.cameras import video_info
 
@@ -43,7 +43,7 @@ def _in_content(datasets: Sequence[Dataset]) -> Iterator[Difference]:
     values = []
     for own, other in [(tasks, other_tasks), (other_tasks, tasks)]:
         only_here = [repr(task) for task in own if task not in other]
-        values.append(counted(len(own), "task") + (f" with {some(only_here, 3)}" if only_here else ""))
+        values.append(counted(len(own), "task") + (f" with {abbreviate(only_here, 3)}" if only_here else ""))
     yield Difference("tasks", values)
 
 # %% ../../nbs/lib/stages/compare.ipynb #0b2d6fa6

@@ -11,9 +11,9 @@ from ..core.context import Context, public
 from ..core.parameters import PathParameter
 from ..formats.io import Opening
 from ..formats.writer import Writing
-from .editing import Editing
-from .job_result import JobResult
-from .pipeline import Job, run
+from .pipeline.options import Editing
+from .pipeline.result import JobResult
+from .pipeline.run import Job, run
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -13,7 +13,7 @@ from ..core.parameters import Count, Names, PathParameter, checked
 from ..data.dataset import Dataset
 from ..data.display import describe_dataset
 from ..data.episode import positions_in
-from ..data.lazy import first_look
+from ..data.lazy import quick_episodes
 from ..formats.io import open_dataset
 
 # %% ../../nbs/lib/stages/explore.ipynb #02cb6b08
@@ -43,7 +43,7 @@ def start_tour(
         [position] = positions_in(len(dataset), episode, "episode").tolist()
     except PositionError as error:  # a job's last line names the kind of error
         raise ParameterError(str(error)) from None
-    return Tour(dataset, position, signals, first_look(dataset[:most_profiled], []))
+    return Tour(dataset, position, signals, quick_episodes(dataset[:most_profiled], []))
 
 # %% ../../nbs/lib/stages/explore.ipynb #d7a757c9
 def tour_summary(dataset: Dataset, profile: pd.DataFrame) -> str:

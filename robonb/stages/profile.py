@@ -22,7 +22,7 @@ from ..data.idle import THRESHOLD, idle_frames
 from ..data.joints import states_and_actions
 from ..data.lazy import prepared
 from ..formats.io import as_dataset
-from ..media.glance import camera_fault
+from ..media.camera_faults import camera_fault
 
 _TYPES = {
     "idle_start": "float64",

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..core.errors import DamagedError, counted, located, some
+from ..core.errors import DamagedError, abbreviate, counted, located
 from ..core.markup import Html, as_text, remarks
 from ..core.parallel import parallel_map
 from ..data.columns import BOOKKEEPING, is_map, picture_shape, signal_columns, to_numpy
@@ -21,9 +21,9 @@ from ..data.dataset import Dataset
 from ..data.display import camera_summary, describe_dataset
 from ..data.episode import Episode, camera_named
 from ..data.joints import joint_groups, states_and_actions
-from ..data.lazy import first_look, is_lazy
+from ..data.lazy import is_lazy, quick_episodes
+from ..media.camera_faults import cheap_positions
 from ..media.cameras import Size
-from ..media.glance import cheap_positions
 from ..media.ranges import Array, spread
 from .pictures import Picture, render, table, viewable
 
@@ -149,7 +149,7 @@ def contact_sheet(dataset: Dataset, camera: str, problems: list[str]) -> Picture
 def dataset_overview(whole: Dataset) -> tuple[Html, Picture | None]:
     "The overview, and one of its pictures on its own."
     problems: list[str] = []
-    dataset = first_look(whole, problems)
+    dataset = quick_episodes(whole, problems)
     head = describe_dataset(whole, read=len(dataset) == len(whole))
     if not len(dataset):
         return Html(head.markup + remarks(problems[:3]), "\n".join([head.text, *problems[:3]])), None
@@ -175,6 +175,6 @@ def dataset_overview(whole: Dataset) -> tuple[Html, Picture | None]:
     if joints and (read := len(_episodes_read(dataset))) < len(dataset):
         notes.append(f"Ranges are from {read} evenly spaced episodes of {len(dataset):,}.")
     if problems:
-        notes.append(f"Left out because of damage, which rb.check explains: {some(sorted(set(problems)), 3)}")
+        notes.append(f"Left out because of damage, which rb.check explains: {abbreviate(sorted(set(problems)), 3)}")
     parts.insert(1, remarks(notes))
     return Html("".join(parts), "\n".join([head.text, *notes])), next(iter(sheets.values()), lengths)

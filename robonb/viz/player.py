@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from ..core.errors import DamagedError, ParameterError, some
+from ..core.errors import DamagedError, ParameterError, abbreviate
 from ..core.markup import Html, as_text, remarks
 from ..data.columns import short_name, to_numpy
 from ..data.display import describe_episode
@@ -205,7 +205,7 @@ def episode_player(
         notes.append("Red lines show where frames were cut before another edit. Those frames are not played.")
     if offered and (hidden := [one.group for one in states + actions if one.group.title not in drawn]):
         names = list(dict.fromkeys(group.name or group.column for group in hidden))
-        notes.append(f"Not plotted: {some(names, 8)}. Choose with signals=[...].")
+        notes.append(f"Not plotted: {abbreviate(names, 8)}. Choose with signals=[...].")
     head = describe_episode(episode, contents=False)
     damage = "".join(f'<div style="color:{CUT_COLOUR}">{as_text(line)}</div>' for line in preview.problems)
     markup = head.markup + damage + _markup(preview, picture, window, cuts, playing_rate(episode)) + remarks(notes)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from benchmarks.measure import WORK, in_fresh_process, row, timed_here
-from helpers import REAL_DATA
+from support.helpers import REAL_DATA
 
 import robonb as rb
 
@@ -37,7 +37,7 @@ def run(job, folder):
     import pandas  # noqa: F401  pyarrow would import it inside the timed part
     from pydantic import TypeAdapter  # noqa: F401  and robonb this
 
-    import robonb.formats.lerobot.write  # noqa: F401
+    import robonb.formats.lerobot.write.writer  # noqa: F401
 
     convert, inputs = rb.convert, [folder / "work", folder / "today"]
     options = {"append": {"in_place": True}, "merge": {"output_path": folder / "merged"}}[job]

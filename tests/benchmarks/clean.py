@@ -10,10 +10,10 @@ import av
 import nbformat
 import numpy as np
 from benchmarks.measure import WORK, job, measure, row
-from helpers import REAL_DATA, read_lines, video_path
 from nbformat.v4 import new_code_cell, new_notebook
+from support.helpers import REAL_DATA, read_lines, video_path
 
-from robonb.demo.recorder import Take, record_video
+from robonb.demo.recorder import PlannedEpisode, record_video
 from robonb.demo.teleop import CAMERA, FPS, record_teleop, teleop_columns
 
 WIDE = {CAMERA: "v21_cr5_av1/videos/*/*/*.mp4", "observation.images.side": "v20_gr00t_gr1_sim/videos/*/*/*.mp4"}
@@ -71,7 +71,9 @@ def recording(shape):
         return root
     for episode in range({one_episode: 1, two_cameras_at_720p: 6}.get(shape, 30)):
         length, dropouts = shape(random, episode)
-        takes.append(Take("tidy the table", teleop_columns(length, episode, dropouts), films(shape, episode, length)))
+        takes.append(
+            PlannedEpisode("tidy the table", teleop_columns(length, episode, dropouts), films(shape, episode, length))
+        )
     return record_teleop(root, takes)
 
 

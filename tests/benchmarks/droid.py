@@ -101,7 +101,7 @@ def full_size(small, data_dir):
     import pyarrow as pa
 
     from robonb.core.storage import file_stamp
-    from robonb.formats.rlds.read import RldsOrigin
+    from robonb.formats.rlds.read.dataset import RldsOrigin
     from robonb.stages.droid.steps import shard_steps
 
     source = RldsOrigin(small / "droid/1.0.1", small / "cache", None, None, None)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 from benchmarks.measure import WORK, row
-from helpers import REAL_DATA
-from oracles import converted_by_lerobot, run_oracle
+from support.helpers import REAL_DATA
+from support.oracles import converted_by_lerobot, run_oracle
 
 import robonb as rb
 

@@ -16,7 +16,7 @@ def robonb_jobs(work, output):
     from pydantic import TypeAdapter  # noqa: F401  and robonb this
 
     import robonb as rb
-    import robonb.formats.lerobot.write
+    import robonb.formats.lerobot.write.writer
 
     convert = rb.convert
 

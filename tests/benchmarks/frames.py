@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 from benchmarks.measure import in_fresh_process, row
 from benchmarks.rlds_inputs import footage, generated
-from oracles import run_oracle
+from support.oracles import run_oracle
 from torch.utils.data import DataLoader
 
 import robonb as rb
-from robonb.demo.recorder import Take, record, record_video
+from robonb.demo.recorder import PlannedEpisode, record, record_video
 from robonb.media.decode import decode
 
 CAMERA, EPISODES, LENGTH = "observation.images.wrist", 6, 500
@@ -33,7 +33,8 @@ def inputs(codec):
             partial(record_video, pictures=frames[50 * at :][:LENGTH], **CODECS[codec][0]) for at in range(EPISODES)
         ]
         takes = [
-            Take("play chess", {"action": actions, "observation.state": actions}, {CAMERA: film}) for film in films
+            PlannedEpisode("play chess", {"action": actions, "observation.state": actions}, {CAMERA: film})
+            for film in films
         ]
         rb.convert(record(folder / "v2.1", takes, 30), folder / "v3.0", "v3.0")
 

@@ -9,7 +9,7 @@ import venv
 import numpy as np
 from benchmarks.edit import prepare
 from benchmarks.measure import WORK, in_fresh_process, job, measure, row, timed_here
-from helpers import REAL_DATA
+from support.helpers import REAL_DATA
 
 import robonb as rb
 from robonb.demo.numbered import numbered_dataset

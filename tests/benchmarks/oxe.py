@@ -73,7 +73,7 @@ def ours(data_dir, name, output):
 
     model = export.load_text_model("sentence-transformers/all-MiniLM-L6-v2")
     export.load_text_model = lambda name: model
-    import robonb.formats.rlds.read  # noqa: F401
+    import robonb.formats.rlds.read.dataset  # noqa: F401
 
     return timed_here(
         lambda: export.export_oxe(data_dir, f"oxe_{name}", output, cameras=CAMERAS[name], cache_dir=output / "cache")
@@ -87,7 +87,7 @@ def exactly_decoded(camera):
 
 def quality(data_dir, name, output):
     """The mean PSNR of all frames against the resized source, and the megabytes of all clips."""
-    from helpers import decode_all
+    from support.helpers import decode_all
 
     import robonb as rb
 
@@ -101,7 +101,7 @@ def quality(data_dir, name, output):
 
 def main():
     from benchmarks.rlds_inputs import droid_data, png_data
-    from helpers import REAL_DATA
+    from support.helpers import REAL_DATA
 
     data_dirs = droid_data(24, shard_length=6), png_data(), REAL_DATA / "rlds_bridge_octo"
     for (name, case), data_dir in zip(CASES.items(), data_dirs, strict=True):

@@ -5,7 +5,7 @@ import sys
 
 from benchmarks.edit import SETS, compare, prepare
 from benchmarks.edit_jobs import CAMERA
-from helpers import REAL_DATA, editing, encoded, table_path
+from support.helpers import REAL_DATA, editing, encoded, table_path
 
 import robonb as rb
 

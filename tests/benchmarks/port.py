@@ -12,12 +12,12 @@ import numpy as np
 from benchmarks.measure import WORK, in_fresh_process, peak_megabytes, row, timed_here
 from benchmarks.oxe import exactly_decoded
 from benchmarks.rlds_inputs import droid_data
-from oracles import run_oracle
+from support.oracles import run_oracle
 
 import robonb as rb
 from robonb.data.columns import BOOKKEEPING
 from robonb.data.combine import joined, usual_keys
-from robonb.formats.lerobot import write, write_videos  # noqa: F401  (imports are not timed)
+from robonb.formats.lerobot.write import videos, writer  # noqa: F401  (imports are not timed)
 from robonb.formats.rlds.as_lerobot import as_lerobot
 
 SETTINGS = {"h264": ("h264", "ultrafast", 23), "av1": ("libsvtav1", "12", 30)}
@@ -54,7 +54,7 @@ def quality(shaped, root):
 
 def clock_all_but_the_encoder():
     """A list that gets the CPU seconds of each Python thread, less those in which it was encoding."""
-    seconds, run, encode = [], threading.Thread.run, write_videos.encode
+    seconds, run, encode = [], threading.Thread.run, videos.encode
 
     def clocked(sign, function, *arguments):
         start = time.thread_time()
@@ -66,7 +66,7 @@ def clock_all_but_the_encoder():
         clocked(-1, encode, iter(lambda: clocked(1, next, frames, None), None), *rest)
 
     threading.Thread.run = lambda thread: clocked(1, run, thread)
-    write_videos.encode = clocked_encode
+    videos.encode = clocked_encode
     return seconds
 
 

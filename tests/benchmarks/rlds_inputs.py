@@ -8,7 +8,7 @@ import numpy as np
 import simplejpeg
 import tensorflow_datasets as tfds
 from benchmarks.measure import WORK
-from helpers import REAL_DATA
+from support.helpers import REAL_DATA
 
 from robonb.core.extras import tensorflow
 from robonb.demo.droid import droid_episode, droid_features, write_tfds

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from benchmarks.edit import prepare
 from benchmarks.measure import WORK, in_fresh_process, row, timed_here
-from oracles import run_oracle
+from support.oracles import run_oracle
 
 import robonb as rb
 

@@ -87,7 +87,7 @@ def inputs(episodes, length):
 
 def main():
     from benchmarks.rlds_inputs import generated
-    from tiny_models import tiny_sentence_model
+    from support.tiny_models import tiny_sentence_model
 
     from robonb.demo.wan import tiny_wan
 

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['UNIT_CHANGES', 'editable', 'renaming', 'joint_positions', 'joint_naming', 'joint_selection', 'scaling',
-           'with_computed']
+           'with_computed', 'Subtract', 'difference']
 
 # %% ../../../nbs/lib/data/edits/column_choices.ipynb #f4e1bc9e
 import hashlib
@@ -10,6 +10,7 @@ import math
 import uuid
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -29,10 +30,10 @@ from robonb.data.columns import (
     signal_columns,
 )
 from .base import Peers
-from .columns import NameJoints, Rename, Scale, SelectJoints, SetColumn
+from .columns import ColumnEdit, NameJoints, Rename, Scale, SelectJoints, SetColumn
 from ..episode import Episode, feature_named, positions_in
 from ..numbering import label_columns, used_labels
-from ..source import Origin
+from ..recording import Origin
 from ...media.ranges import Array
 
 UNIT_CHANGES = {"degrees_to_radians": math.pi / 180, "radians_to_degrees": 180 / math.pi}
@@ -190,3 +191,44 @@ def with_computed(
     if kind := label_columns(edited[0].description, list(siblings)).get(name):
         _require_texts(edited, name, kind)
     return edited
+
+# %% ../../../nbs/lib/data/edits/column_choices.ipynb #4dc0760c
+@dataclass(frozen=True)
+class Subtract(ColumnEdit):
+    "Makes a column of `first` minus `second`."
+
+    first: str
+    second: str
+    declared: Feature
+
+    @property
+    def call(self) -> dict[str, Any]:
+        return {"with_column": {"name": self.name, "difference": [self.first, self.second]}}
+
+    def feature(self, before: Features) -> Feature:
+        return self.declared
+
+    def values(self, before: Episode) -> Array:
+        dtype = self.declared["dtype"]
+        return np.asarray(before[self.first].astype(dtype) - before[self.second].astype(dtype))
+
+# %% ../../../nbs/lib/data/edits/column_choices.ipynb #5fd3b0fe
+def difference(features: Features, name: str, columns: Sequence[str], names: Sequence[str] | None = None) -> Subtract:
+    "The edit that stores the first of two columns minus the second."
+    if len(columns) != 2:
+        raise ParameterError("A difference is of two columns, as in [action, observation.state].")
+    refuse_unknown(columns, signal_columns(features), "numeric column")
+    first, second = (features[column] for column in columns)
+    renaming({columns[0]: first}, {columns[0]: name})  # refuses a name that no column can have
+    if features.get(name, first)["dtype"] in CAMERA_DTYPES:
+        raise ParameterError(f"{name} is a camera.")
+    if first["shape"] != second["shape"]:
+        raise ParameterError(f"{columns[0]} has the shape {first['shape']}, but {columns[1]} has {second['shape']}.")
+    own, other = joint_names(first) or [], joint_names(second) or []
+    if own != other and sorted(own) == sorted(other):
+        raise ParameterError(f"{' and '.join(columns)} have their joints in different orders. Use select_joints first.")
+    if names is not None and len(names) != np.prod(first["shape"]):
+        raise ParameterError(f"{name} has {np.prod(first['shape'])} dimensions, but {len(names)} names were given.")
+    dtype = np.result_type(first["dtype"], second["dtype"], np.float32).name
+    declared = {"dtype": dtype, "shape": list(first["shape"]), "names": list(names or own) or None}
+    return Subtract(name, columns[0], columns[1], declared)

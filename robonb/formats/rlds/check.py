@@ -15,8 +15,8 @@ from ...core.context import LOCAL, Context
 from ...core.remote import fetch
 from ...core.settings import cache_folder
 from ..check_codes import Defect, Inspection, collecting
-from .index import verify_again
-from .read import RldsOrigin, RldsRecording
+from .read.dataset import RldsOrigin, RldsRecording
+from .read.index import verify_again
 
 # %% ../../../nbs/lib/formats/rlds/check.ipynb #f2f796bc
 def _value_defects(recording: RldsRecording) -> Iterator[Defect]:

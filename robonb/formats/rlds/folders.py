@@ -8,7 +8,7 @@ __all__ = ['INFO', 'FEATURES', 'METADATA', 'PROVENANCE', 'versions', 'version_fo
 import re
 from pathlib import Path
 
-from ...core.errors import ParameterError, some
+from ...core.errors import ParameterError, abbreviate
 
 INFO, FEATURES, METADATA = "dataset_info.json", "features.json", "metadata.json"
 PROVENANCE = "provenance.jsonl"  # only in what robonb wrote
@@ -45,4 +45,4 @@ def named_dataset(data_dir: Path, name: str, version: str | None = None) -> Path
         return root
     held = [f"{path.name}/{found}" for path in sorted(data_dir.glob("*/")) for found in versions(path)]
     wanted = f"{name}/{version}" if version else name
-    raise ParameterError(f"{data_dir} has no TFDS dataset {wanted}. It holds: {some(held, 10) or 'none'}.")
+    raise ParameterError(f"{data_dir} has no TFDS dataset {wanted}. It holds: {abbreviate(held, 10) or 'none'}.")

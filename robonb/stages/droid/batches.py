@@ -17,10 +17,10 @@ import cv2
 import numpy as np
 
 from ...core.storage import diagnose
-from ...formats.rlds.images import decode_image
-from ...formats.rlds.index import Shard
-from ...formats.rlds.records import HEADER, RecordError
-from ...formats.rlds.schema import Leaf
+from ...formats.rlds.read.images import decode_image
+from ...formats.rlds.read.index import Shard
+from ...formats.rlds.read.records import HEADER, RecordError
+from ...formats.rlds.read.schema import Leaf
 from ...media.cameras import Size
 from ...media.ranges import Array
 from .order import Visit

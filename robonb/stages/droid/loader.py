@@ -19,13 +19,13 @@ from ...core.remote import local_input
 from ...core.settings import default_workers
 from ...data.dataset import Dataset
 from ...media.pixel_options import MAX_SIDE
-from ..dataset_parameter import DatasetParameter
 from .batches import Batch
 from .filters import Coverage, KeptSteps, read_filter_dict
 from .order import StepOrder, mixture
 from .sources import DroidActionSpace, RldsSource, place_of, sources_of
 from .steps import DroidSteps
 from .stream import BatchMaker, image_shapes
+from ..sources import DatasetParameter
 
 # %% ../../../nbs/lib/stages/droid/loader.ipynb #803e8dcf
 def _require_steps(name: str, coverage: Coverage, world_size: int) -> None:

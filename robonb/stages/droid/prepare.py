@@ -24,15 +24,15 @@ from ...core.remote import afresh, below, local_input
 from ...core.settings import cache_folder
 from ...core.storage import PathLike, is_url, local_path, write_json, write_jsonl
 from ...data.dataset import Dataset
-from ...data.stats import describe_batches
+from ...data.statistics.columns import describe_batches
 from ...formats.rlds.folders import dataset_name, version_folder
 from ...media.ranges import Array
-from ..dataset_parameter import DatasetParameter
 from .batches import Batch
 from .filters import non_idle_ranges
 from .loader import DroidLoader
 from .sources import DroidActionSpace, RldsSource, place_of, sources_of
 from .steps import DroidSteps
+from ..sources import DatasetParameter
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -19,7 +19,7 @@ from ...data.dataset import Dataset
 from ...formats.io import open_dataset
 from ...formats.registry import RLDS, format_of
 from ...formats.rlds.folders import dataset_name, named_dataset
-from ..source_key import source_key
+from ..sources import source_key
 
 # %% ../../../nbs/lib/stages/droid/sources.ipynb #d26b5864
 class DroidActionSpace(enum.Enum):

@@ -16,9 +16,9 @@ from ...core.context import LOCAL, Context
 from ...core.errors import DamagedError, ParameterError
 from ...core.settings import cache_folder
 from ...core.storage import file_stamp
-from ...formats.rlds.index import Shard, ShardIndex, index_shards, shard_index
-from ...formats.rlds.read import RldsOrigin
-from ...formats.rlds.schema import Schema
+from ...formats.rlds.read.dataset import RldsOrigin
+from ...formats.rlds.read.index import Shard, ShardIndex, index_shards, shard_index
+from ...formats.rlds.read.schema import Schema
 from ...media.ranges import Array
 
 CAMERAS = [f"steps/observation/{name}_left" for name in ("exterior_image_1", "exterior_image_2", "wrist_image")]

@@ -15,7 +15,7 @@ import numpy as np
 from ...core.context import Context
 from ...core.errors import DamagedError, ParameterError, one_line
 from ...core.storage import local_path, read_text
-from ..inputs import local_input
+from ..pipeline.inputs import local_input
 
 MAX_CHARACTERS = 1_000_000
 MAX_VALUES = 500_000  # with every alias written out

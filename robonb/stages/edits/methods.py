@@ -14,12 +14,12 @@ from ...core.errors import ParameterError, refuse_unknown
 from ...core.parameters import Names, checked
 from ...data.columns import joint_names
 from ...data.dataset import Dataset, edited
+from ...data.edits.column_choices import difference as difference_of
 from ...data.edits.column_choices import joint_positions
-from ...data.edits.difference import difference as difference_of
 from ...data.episode import positions_in
 from ...data.lazy import indexed
 from ...media.transforms import Crop, Flip, Resize, Rotate, SwapRedBlue, Transform
-from ..episode_numbers import number_ranges
+from ..pipeline.episode_numbers import number_ranges
 
 # %% ../../../nbs/lib/stages/edits/methods.ipynb #2ed81b33
 def _positions(given: Any, count: int, what: str) -> list[int]:

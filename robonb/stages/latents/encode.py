@@ -24,7 +24,6 @@ from ...data.lazy import indexed
 from ...formats.io import Opening, open_dataset, opened
 from ...media.cameras import Size
 from ...media.ranges import Array
-from ..dataset_parameter import DatasetParameter
 from .files import LatentFile, latent_path, load_tensors
 from .models import Models, VideoEncoder, checked_device
 from .pipeline import write_latents, write_latents_elsewhere
@@ -40,6 +39,7 @@ from robonb.stages.latents.sampling import (
 from .segments import find_segments, without_discarded
 from .target import EachEpisode, require_in_place, store_segments, take_place_of, trainable_copy
 from .update import LatentPlan, update_latents
+from ..sources import DatasetParameter
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
-from ...core.errors import ParameterError, some
-from ...core.records_file import Record, read_records, tidy_keys
+from ...core.errors import ParameterError, abbreviate
+from ...core.records_file import TypedRow, read_records, tidy_keys
 from ...core.remote import input_path
 from ...data.dataset import Dataset
 from ...data.episode import Episode
@@ -38,7 +38,7 @@ def stored_segments(episode: Episode) -> list[Segment] | None:
     return [Segment(span.start, span.end, span.content.get("action_text") or episode.task) for span in spans]
 
 # %% ../../../nbs/lib/stages/latents/segments.ipynb #66e8b8a1
-def _flat(records: Iterable[Record]) -> Iterator[Record]:
+def _flat(records: Iterable[TypedRow]) -> Iterator[TypedRow]:
     for place, values in records:
         listed = values.get("action_config")
         if isinstance(listed, list) and all(isinstance(one, Mapping) for one in listed):
@@ -49,7 +49,7 @@ def _flat(records: Iterable[Record]) -> Iterator[Record]:
 
 def _whole_number(values: Mapping[str, Any], name: str, place: str) -> int:
     if name not in values:
-        raise ParameterError(f"{place} has no {name}; it has {some(list(values), 8)}.")
+        raise ParameterError(f"{place} has no {name}; it has {abbreviate(list(values), 8)}.")
     if not (found := re.fullmatch(r"(-?\d{1,12})([.,]0{1,2})?", str(values[name]).strip())):
         raise ParameterError(f"{place}: {name} must be a whole number, not {values[name]!r:.40}.")
     return int(found[1])
@@ -68,7 +68,7 @@ def _typed_segments(dataset: Dataset, given: str | PathLike[str] | Sequence[Mapp
             why = "several episodes of this view have that number" if counts[episode] else "there is no such episode"
             raise ParameterError(f"{place} names episode {episode}, but {why}.")
         if "action_text" not in values and (others := [key for key in values if key and key not in _NUMBERS]):
-            raise ParameterError(f"{place} has no action_text, but it has {some(others)}.")
+            raise ParameterError(f"{place} has no action_text, but it has {abbreviate(others)}.")
         found[episode].append((start, end, str(values.get("action_text") or "").strip()))
     if not found:
         raise ParameterError("The list of segments is empty.")

@@ -28,9 +28,9 @@ from ...formats.lerobot.layout import EPISODES_JSONL, INFO, PROVENANCE
 from ...formats.provenance import provenance_line
 from ...formats.registry import LEROBOT, format_of
 from ...formats.writer import Writing
-from ..check import check
+from ..check.job import check
 from .segments import Segment, stored_segments
-from ..source_key import source_key
+from ..sources import source_key
 
 EachEpisode = Sequence[Sequence[Segment]]
 

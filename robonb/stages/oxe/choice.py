@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import cast
 
 from ...core.context import LOCAL, Context
-from ...core.errors import ParameterError, refuse_unknown, some
+from ...core.errors import ParameterError, abbreviate, refuse_unknown
 from ...core.remote import below, local_input
 from ...core.storage import PathLike
 from ...core.stores import MissingError
@@ -22,14 +22,16 @@ from ...formats.io import Opening, opened
 from ...formats.registry import RLDS, find_dataset, format_of
 from ...formats.rlds.folders import dataset_name, named_dataset
 from ...formats.rlds.known import Known
-from ...formats.rlds.read import RldsOrigin
+from ...formats.rlds.read.dataset import RldsOrigin
 
 # %% ../../../nbs/lib/stages/oxe/choice.ipynb #da90eab1
 def _split_for(names: Sequence[str], name: str, is_eval: bool) -> str:
     if not is_eval:
         return names[0] if len(names) == 1 else "train"
     if len(others := [one for one in names if one != "train"]) != 1:
-        raise ParameterError(f"{name} needs one split beside train, but there are: {some(names)}. Name one as split.")
+        raise ParameterError(
+            f"{name} needs one split beside train, but there are: {abbreviate(names)}. Name one as split."
+        )
     return others[0]
 
 

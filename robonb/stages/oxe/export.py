@@ -30,11 +30,10 @@ from ...data.episode import Episode
 from ...data.lazy import prepared
 from ...formats.registry import RLDS, format_of
 from ...media.pixel_options import MAX_SIDE
-from ..dataset_parameter import DatasetParameter
 from .choice import camera_key, chosen_cameras, has_failed, known_cameras, known_facts, open_named
 from .clips import Clip, ClipSettings
 from .table import TABLE_FILES, Row, add_to_card, load_text_model, row_id, save_table
-from ..source_key import source_key
+from ..sources import DatasetParameter, source_key
 
 SKIPPED = "skipped.jsonl"
 _CLIP_FILES = r"shard_\d+/episode_\d+/clip@[^/]+\.mp4"

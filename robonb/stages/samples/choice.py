@@ -9,7 +9,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from ...core.errors import ParameterError, some
+from ...core.errors import ParameterError, abbreviate
 
 Node = dict[str, Any]
 ENTRIES = "list_of_datasets"
@@ -70,5 +70,5 @@ def select(found: list[Choice], selector: str, section: str) -> Choice:
     if len(matches) == 1:
         return matches[0]
     problem = f"{wanted!r} is ambiguous" if matches else f"there is no {wanted!r}"
-    names = some(list(map(str, matches or found)), 30)
+    names = abbreviate(list(map(str, matches or found)), 30)
     raise ParameterError(f"In {section}, {problem if wanted else 'there are several'}. Give dataset, from: {names}.")

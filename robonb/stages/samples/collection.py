@@ -17,12 +17,12 @@ import torch
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
-from ...core.errors import ParameterError, RobonbError, some
+from ...core.errors import ParameterError, RobonbError, abbreviate
 from ...data.dataset import Dataset
 from .canvas import MODES, resolution_of
 from .choice import Choice, Node
 from .config import importable
-from .reader import Read, Reader, seeded
+from .reader import Reader, ReadItem, seeded
 from .windows import ActionWindows, Item
 
 DERIVED = ("name", "prompt", "resolution", "raw_action_dim")
@@ -54,7 +54,7 @@ def _quoted_values(node: Node) -> str:
     values = Choice("", node).inner
     pattern = re.compile(r"[-+]?\.?\d[\d.,]*(e[-+]?\d+)?|true|false|none|null", re.IGNORECASE)
     keys = [key for key, value in values.items() if isinstance(value, str) and pattern.fullmatch(value.strip())]
-    return f". The config gives these as text: {some(keys, 8)}" if keys else ""
+    return f". The config gives these as text: {abbreviate(keys, 8)}" if keys else ""
 
 
 def _built(node: Node, folder: Path | None) -> Any:
@@ -135,7 +135,7 @@ class EvalSamples:
                 yield [self._sample(index, *pair) for pair in zip(modes, reads, strict=True)]
             first = end
 
-    def _sample(self, index: int, mode: str, read: Read) -> tuple[SampleArgs, Item]:
+    def _sample(self, index: int, mode: str, read: ReadItem) -> tuple[SampleArgs, Item]:
         (item, size), caption = read, read[0].get("ai_caption")
         if mode == "vision":
             item = {key: value for key, value in item.items() if key != "sequence_plan"} | {"mode": mode}

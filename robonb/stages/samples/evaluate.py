@@ -11,13 +11,12 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Annotated, Any
 
-from ...core.errors import ParameterError, refuse_unknown, some
+from ...core.errors import ParameterError, abbreviate, refuse_unknown
 from ...core.parameters import Count, Names, PathParameter, Typed, Unset, checked
 from ...core.remote import fetch
 from ...core.storage import PathLike, is_mirrored
 from ...data.dataset import Dataset
 from ...formats.rlds.folders import dataset_name
-from ..dataset_parameter import DatasetParameter
 from .canvas import MODES
 from .choice import Choice, Node, choices, select
 from .collection import DERIVED, EvalSamples
@@ -31,6 +30,7 @@ from robonb.stages.samples.validation import (
     split_settings,
     training_statistics,
 )
+from ..sources import DatasetParameter
 
 Options = Annotated[dict[str, Any] | None, Typed]
 Roots = list[PathParameter] | PathParameter | None
@@ -177,7 +177,7 @@ def eval_samples(
         raise ParameterError("Give either a config_file or a dataset_path. With a config, root_override sets the path.")
     overrides = {key: value for key, value in (sample_overrides or {}).items() if value is not None}
     if derived := [key for key in overrides if key in DERIVED]:
-        raise ParameterError(f"sample_overrides cannot set {some(derived)}: each sample has its own.")
+        raise ParameterError(f"sample_overrides cannot set {abbreviate(derived)}: each sample has its own.")
     split = (dataset_split or ("val" if dataset_path is None or val_fraction is not None else "full")).strip().lower()
     refuse_unknown([split], ("train", "val", "full"), "dataset_split")
     credentials = gcs_credentials or (_USUAL_CREDENTIALS if _USUAL_CREDENTIALS.exists() else None)

@@ -22,7 +22,7 @@ from ...core.errors import ParameterError, RobonbError, counted
 from ...core.parallel import in_parts, parallel_map
 from ...core.parameters import PathParameter, with_options_of
 from ...core.remote import afresh, fetch, local_input
-from ...core.staging import explained
+from ...core.staging import as_output_error
 from ...core.stopping import stop_if_asked
 from ...core.storage import local_path, read_json, walk_files, write_jsonl
 from ...data.dataset import Dataset
@@ -34,7 +34,7 @@ from .collection import EvalSamples
 from .evaluate import eval_samples, modes_of
 from .files import ACTIONS, ARGUMENTS, CONDITIONING, FIRST_FRAME, VIDEO, write_samples
 from .roots import as_list
-from ..source_key import source_key
+from ..sources import source_key
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -100,7 +100,7 @@ def _sources_of_others(samples: EvalSamples) -> list[Dataset]:
 
 
 def _settings(samples: EvalSamples) -> dict[str, str]:
-    with explained(Path(tempfile.gettempdir())):  # measuring takes a scratch file
+    with as_output_error(Path(tempfile.gettempdir())):  # measuring takes a scratch file
         normalisers = [one.normaliser for one in samples.windows]
     places = ("root", "cache_dir", "stats") if samples.windows else ()
     nodes = [{key: value for key, value in node.items() if key not in places} for node in samples.nodes]

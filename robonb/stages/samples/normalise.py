@@ -19,7 +19,7 @@ from ...data.columns import side_by_side
 from ...data.dataset import Dataset
 from ...data.episode import Episode
 from ...data.lazy import indexed
-from ...data.stats import describe_batches
+from ...data.statistics.columns import describe_batches
 from ...media.ranges import Array
 
 # %% ../../../nbs/lib/stages/samples/normalise.ipynb #2d95ff8a

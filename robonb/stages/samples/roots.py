@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...core.errors import ParameterError, some
+from ...core.errors import ParameterError, abbreviate
 from ...core.remote import fetch, input_path
 from ...core.storage import PathLike
 
@@ -48,6 +48,8 @@ class Rooting:
         places: Sequence[Any] = self.override or [self.mapped(one) for one in roots]
         unmapped = [one for one, place in zip(roots, places, strict=True) if not place]
         if missing := [one for one in unmapped if not str(one).startswith("s3://")]:
-            raise ParameterError(f"gcs_path_map has no entry for {missing[0]}; it has {some(list(self.path_map))}.")
+            raise ParameterError(
+                f"gcs_path_map has no entry for {missing[0]}; it has {abbreviate(list(self.path_map))}."
+            )
         found = [self.local(place, whole) if place else one for one, place in zip(roots, places, strict=True)]
         return found if isinstance(root, list) else found[0]

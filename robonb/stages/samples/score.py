@@ -15,7 +15,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from ...core.collection import is_set_aside
 from ...core.context import LOCAL, Context
-from ...core.errors import DamagedError, ParameterError, counted, some
+from ...core.errors import DamagedError, ParameterError, abbreviate, counted
 from ...core.parallel import parallel_map
 from ...core.storage import read_json
 from ...media.decode import read_frames
@@ -79,7 +79,7 @@ class Scores:
                 f"{group}: PSNR {rows['psnr'].mean():.2f} dB, SSIM {rows['ssim'].mean():.4f}, over {len(rows)}"
             )
         for status, rows in self.table[self.table["status"] != "scored"].groupby("status"):
-            lines.append(f"Not scored, {status} ({len(rows)}): {some(rows['name'].tolist(), 3)}")
+            lines.append(f"Not scored, {status} ({len(rows)}): {abbreviate(rows['name'].tolist(), 3)}")
         return "\n- ".join([f"Scored {len(scored):,} of {counted(len(self.table), 'sample')}", *lines])
 
     __repr__ = summary

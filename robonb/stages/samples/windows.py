@@ -29,9 +29,9 @@ from ...data.lazy import indexed
 from ...formats.io import Opening, concat, opened
 from ...formats.registry import find_dataset
 from ...media.ranges import Array
-from ..dataset_parameter import DatasetParameter
 from .canvas import canvas_for, fit, resolution_of, sequence_plan
 from .normalise import Normaliser, actions_of
+from ..sources import DatasetParameter
 
 Item = dict[str, Any]
 _HELD_OUT = ("val", "validation", "valid", "test", "eval")

@@ -1,0 +1,88 @@
+import ast
+import inspect
+import json
+
+import pytest
+from support.helpers import REPO, assert_holds, contents, read_lines, read_meta, with_dropouts
+from support.jobs import last_line, run_job, shown_as
+
+import robonb as rb
+
+JOBS = {"check": "check", "clean": "clean", "convert": "convert", "droid": "prepare_droid", "oxe": "export_oxe"}
+JOBS |= {"latents": "encode_latents", "samples": "export_samples"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.extras] * (JOBS[name] != name)) for name in JOBS]
+)
+def test_a_jobs_parameters_are_its_functions(name):
+    cells = json.loads((REPO / f"nbs/{name}.ipynb").read_text())["cells"]
+    [cell] = [cell for cell in cells if "parameters" in cell["metadata"].get("tags", [])]
+    offered = {node.target.id: ast.literal_eval(node.value) for node in ast.parse("".join(cell["source"])).body}
+    taken = inspect.signature(getattr(rb, JOBS[name])).parameters.values()
+    assert offered == {
+        one.name: None if one.default is one.empty else one.default for one in taken if one.name != "executor"
+    }
+
+
+def test_notebooks_are_committed_without_outputs():
+    notebooks = [path for path in REPO.glob("nbs/**/*.ipynb") if ".ipynb_checkpoints" not in path.parts]
+    cells = [(path.name, cell) for path in notebooks for cell in json.loads(path.read_text())["cells"]]
+    assert cells and not [name for name, cell in cells if cell.get("outputs")]
+
+
+def test_clean_from_a_terminal(tmp_path):
+    root, kept = with_dropouts(tmp_path / "recordings/$monday_$", tasks=["<script>alert(1)</script>"])
+    before = contents(root)
+    code, shown, outputs = run_job(
+        "clean",
+        tmp_path,
+        "-p",
+        "dataset_path",
+        "recordings/$monday_$",
+        "-p",
+        "in_place",
+        "false",
+        "-p",
+        "format",
+        "3.0",
+    )
+    assert code == 0 and "Wrote 3 episodes (94 frames) as LeRobot v3.0" in shown and "Stale frames: 11 of 105" in shown
+    assert_holds(f"{root}_cleaned", kept)
+    assert contents(root) == before
+    markup = "".join(shown_as(outputs, "text/html"))
+    assert "frozen_leadin_frames" in markup and "&lt;script&gt;" in markup and "<script>" not in markup
+    assert len(shown_as(outputs, "image/png")) == len(shown_as(outputs, "image/jpeg")) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "line"),
+    [
+        (["-p", "dataset_path", "in", "-p", "dryrun", "True"], "Unknown parameter 'dryrun'. Did you mean 'dry_run'?"),
+        (["-p", "datset_path", "in"], "Did you mean 'dataset_path'?"),
+        (["-p", "dataset_path", ""], "dataset_path: the path is an empty string."),
+        (["-p", "dataset_path", "2024_01_05"], "use `-r` in place of `-p`."),
+    ],
+)
+def test_a_bad_parameter_ends_in_one_line_before_any_work(tmp_path, options, line):
+    with_dropouts(tmp_path / "in")
+    code, shown, _ = run_job("clean", tmp_path, *options)
+    assert code == 1 and last_line(shown).startswith("ParameterError: ") and last_line(shown).endswith(line)
+    assert not [*tmp_path.glob("*_cleaned"), *tmp_path.glob("robonb-demo*")]
+
+
+def test_the_demo_gives_what_isaac_groot_needs(tmp_path):
+    code, shown, outputs = run_job("clean", tmp_path)
+    assert "Recording: 100%" in shown and not [output for output in outputs if output.get("name") == "stderr"]
+    assert code == 0 and "generated demo" in shown and "1 discarded, 1 with no frame left" in shown
+    [root] = tmp_path.glob("robonb-demo-*/teleop_cleaned")
+    info, stats, modality = (read_meta(root, name) for name in ("info", "stats", "modality"))
+    assert [line["length"] for line in read_lines(root / "meta/episodes.jsonl")] == [300, 275, 325, 245]
+    for name, feature in info["features"].items():
+        if "float" in feature["dtype"]:
+            assert {len(stats[name][key]) for key in ("mean", "std", "min", "max", "q01", "q99")} == set(
+                feature["shape"]
+            )
+    assert (
+        modality == read_meta(root.with_name("teleop"), "modality") and info["script_config"]["control_frequency"] == 50
+    )
