@@ -38,6 +38,12 @@ _EXPORTS = {
     "viz.show": ["show"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+# What to install for a name, where its first missing package would not tell.
+_EXTRAS = {
+    "encode_latents": "models",
+    "export_oxe": "rlds,models",
+    **dict.fromkeys(["ActionWindows", "eval_samples", "export_samples"], "torch"),
+}
 
 if TYPE_CHECKING:
     from .core.errors import DamagedError as DamagedError
@@ -83,7 +89,7 @@ if TYPE_CHECKING:
 def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'robonb' has no attribute {name!r}")
-    with import_module(".core.extras", __name__).naming_extras():
+    with import_module(".core.extras", __name__).naming_extras(_EXTRAS.get(name, "")):
         return getattr(import_module(f".{_MODULE_OF[name]}", __name__), name)
 
 

@@ -18,6 +18,7 @@ from .extras import naming_extras
 from .parallel import map_in_parts, parallel_map
 from .parameters import Count, PathParameter, checked
 from .settings import default_cluster
+from .signatures import add_described_arguments, full_signature, set_signature
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -44,14 +45,23 @@ def connected(address: str) -> Iterator[Executor]:
                 "One task killed several workers. Give them more memory; finished work is kept."
             ) from None
 
-# %% ../../nbs/lib/core/context.ipynb #85e3453a
+# %% ../../nbs/lib/core/context.ipynb #0623bf59
 class Options:
     "The base of a dataclass whose fields are parameters of public functions."
 
 
 @dataclass(frozen=True)
 class Context(Options):
-    "Where work runs, and how remote data is reached."
+    """Where work runs, and how remote data is reached.
+
+    Args:
+        num_workers: How many tasks run at once. The default is from settings.ini, or else one per core.
+        executor: A `concurrent.futures.Executor` to run the tasks on, in place of threads.
+        cache_dir: Where downloads and indexes go. The default is from settings.ini, or else ~/.cache/robonb.
+        credentials: The path of a JSON file with an S3 key, never the key itself. The default is from settings.ini.
+        force_download: Look at a URL again and fetch what has changed. A job always does so for a bucket.
+        cluster: The address of a Dask scheduler, or "local". The default is from settings.ini.
+    """
 
     num_workers: Count | None = None
     executor: Executor | None = None
@@ -86,7 +96,7 @@ def with_cluster(context: Context) -> Iterator[Context]:
     with connected(address) as executor:
         yield replace(context, cluster="local", executor=executor)
 
-# %% ../../nbs/lib/core/context.ipynb #74d2c189
+# %% ../../nbs/lib/core/context.ipynb #121b7bbb
 def _flat_signature(signature: inspect.Signature, groups: dict[str, Any]) -> inspect.Signature:
     parameters = []
     grouped = {one.name for group in groups.values() for one in dataclasses.fields(group)}
@@ -103,7 +113,7 @@ def _flat_signature(signature: inspect.Signature, groups: dict[str, Any]) -> ins
 
 def public(function: Callable[..., Result]) -> Callable[..., Result]:
     "Give a function flat, checked keywords in place of its groups of options, and connect its `context`."
-    signature = inspect.signature(function)
+    signature = full_signature(function)
     groups = {
         name: parameter.annotation
         for name, parameter in signature.parameters.items()
@@ -122,5 +132,6 @@ def public(function: Callable[..., Result]) -> Callable[..., Result]:
         with with_cluster(keywords.pop("context")) as context:
             return function(*args, **keywords, context=context)
 
-    call.__signature__ = flat  # type: ignore[attr-defined]
+    set_signature(call, flat)
+    add_described_arguments(call, groups.values())
     return checked(call)

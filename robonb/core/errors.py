@@ -2,11 +2,12 @@
 
 # %% auto #0
 __all__ = ['STALE_METADATA', 'RobonbError', 'ParameterError', 'PositionError', 'MergeError', 'NothingLeftError', 'OutputError',
-           'abbreviate', 'one_line', 'refuse_unknown', 'DamagedError', 'raise_damage', 'located', 'Note', 'counted',
-           'summarise']
+           'abbreviate', 'one_line', 'nearest_name', 'refuse_unknown', 'DamagedError', 'raise_damage', 'located',
+           'Note', 'counted', 'summarise']
 
 # %% ../../nbs/lib/core/errors.ipynb #f59d045e
 import difflib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,9 +17,12 @@ from pathlib import Path
 class RobonbError(Exception):
     "A problem with the input or the request, as opposed to a bug."
 
+    def headline(self) -> str:
+        "The line with which a failed job ends."
+        return f"{type(self).__name__}: {self}"
+
     def _render_traceback_(self) -> list[str]:
-        # IPython shows this in place of a traceback, so a failed job ends with one line.
-        return [f"{type(self).__name__}: {self}"]
+        return [self.headline()]  # IPython shows this in place of a traceback
 
 
 class ParameterError(RobonbError, ValueError):
@@ -43,28 +47,41 @@ class OutputError(RobonbError):
 # %% ../../nbs/lib/core/errors.ipynb #f6f1dd45
 def abbreviate(names: Sequence[object], limit: int = 5) -> str:
     "The first few names, and how many more there are."
-    return ", ".join(map(str, names[:limit])) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+    first = ", ".join(map(str, names[:limit]))
+    return f"{first} and {len(names) - limit} more" if len(names) > limit else first
 
 
 def one_line(error: object, most: int = 200) -> str:
     "A library's message as one short line."
     return " ".join(str(error).split())[:most]
 
+# %% ../../nbs/lib/core/errors.ipynb #c743a526
+def _likeness(typed: str, known: str) -> float:
+    typed_words, known_words = (set(re.findall(r"[^\W_]+", name.casefold())) for name in (typed, known))
+    ratio = difflib.SequenceMatcher(None, typed.casefold(), known.casefold()).ratio()
+    is_part = bool(typed_words) and (typed_words <= known_words or known_words <= typed_words)
+    if ratio >= 0.75 or (ratio >= 0.6 and typed_words & known_words) or (ratio >= 0.4 and is_part):
+        return ratio
+    return 0
+
+
+def nearest_name(typed: str, known: Iterable[str]) -> str | None:
+    "The known name that a typed one most likely stands for, if any is near."
+    likeness = {name: _likeness(str(typed)[:200], str(name)[:200]) for name in known}
+    return max((name for name in likeness if likeness[name]), key=likeness.__getitem__, default=None)
+
 
 def refuse_unknown(names: Iterable[str], known: Iterable[str], kind: str = "parameter") -> None:
     "Raise for the first name that is not known, with the nearest one that is."
     choices = dict.fromkeys(known)
     for name in names:
-        if name not in choices:
-            nearest = difflib.get_close_matches(str(name), choices, 1)
-            hint = (
-                f"Did you mean {nearest[0]!r}?"
-                if nearest
-                else f"Choose from: {abbreviate(list(choices), 30) or 'none'}."
-            )
-            raise ParameterError(f"Unknown {kind} {name!r}. {hint}")
+        if name in choices:
+            continue
+        if nearest := nearest_name(name, choices):
+            raise ParameterError(f"Unknown {kind} {name!r}. Did you mean {nearest!r}?")
+        raise ParameterError(f"Unknown {kind} {name!r}. Choose from: {abbreviate(list(choices), 50) or 'none'}.")
 
-# %% ../../nbs/lib/core/errors.ipynb #f9d29900
+# %% ../../nbs/lib/core/errors.ipynb #584aa480
 @dataclass(eq=False)
 class DamagedError(RobonbError):
     "Stored data is missing, unreadable or contradicts its metadata."
@@ -80,8 +97,14 @@ class DamagedError(RobonbError):
         self.args = self.code, self.path, self.cause  # pickle makes an error from these, and keywords leave them empty
 
     def __str__(self) -> str:
-        place = [f"episode {self.episode}"] * (self.episode is not None) + [f"camera {self.camera}"] * bool(self.camera)
-        return f"{self.path}{' (' + ', '.join(place) + ')' if place else ''}: {self.cause}"
+        places = []
+        if self.episode is not None:
+            places.append(f"episode {self.episode}")
+        if self.camera:
+            places.append(f"camera {self.camera}")
+        if not places:
+            return f"{self.path}: {self.cause}"
+        return f"{self.path} ({', '.join(places)}): {self.cause}"
 
 
 def raise_damage(errors: Iterable[DamagedError | None]) -> None:
@@ -100,13 +123,13 @@ def located(episode: int, camera: str | None = None) -> Iterator[None]:
         error.episode, error.camera = episode, camera or error.camera
         raise
 
-# %% ../../nbs/lib/core/errors.ipynb #584aa480
+# %% ../../nbs/lib/core/errors.ipynb #581a4b1e
 STALE_METADATA = "stale-metadata"  # the code of a note that some metadata no longer holds, and is left out
 
 
 @dataclass(frozen=True)
 class Note:
-    "Something that was read around, changed or left out."
+    "A problem that robonb corrected, or something that it changed or left out."
 
     code: str
     text: str
@@ -115,20 +138,24 @@ class Note:
 
 def counted(count: int, noun: str) -> str:
     "A count with its noun, in the singular or the plural."
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def _places(places: Iterable[str]) -> str:
-    names = [(*place.rpartition(" ")[::2], place) for place in places]
-    before = [None, *(prefix for prefix, _, _ in names)]
-    return abbreviate(
-        [last if prefix == earlier else place for (prefix, last, place), earlier in zip(names, before, strict=False)]
-    )
+    "Places such as `episode 1` and `episode 2`, as `episode 1, 2`."
+    names, earlier_noun = [], None
+    for place in places:
+        noun, _, number = place.rpartition(" ")
+        names.append(number if noun == earlier_noun else place)
+        earlier_noun = noun
+    return abbreviate(names)
 
 
 def summarise(notes: Iterable[Note]) -> list[str]:
     "One line per distinct note, with the places where it holds."
     places: dict[str, dict[str, None]] = {}
     for note in notes:
-        places.setdefault(note.text, {}).update({note.place: None} if note.place else {})
+        where = places.setdefault(note.text, {})
+        if note.place:
+            where[note.place] = None
     return [f"{text} ({_places(where)})" if where else text for text, where in places.items()]

@@ -6,6 +6,7 @@ __all__ = ['MissingExtraError', 'naming_extras', 'tensorflow']
 # %% ../../nbs/lib/core/extras.ipynb #8b58d142
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,29 +14,37 @@ from typing import Any
 from .errors import RobonbError
 
 # %% ../../nbs/lib/core/extras.ipynb #b9b58f09
-class MissingExtraError(RobonbError, ImportError):
+class MissingExtraError(RobonbError, ModuleNotFoundError):
     "An optional package is not installed."
 
 
 _PACKAGES = {
-    "rlds": ["google", "google_crc32c", "simplejpeg", "tensorflow", "tensorflow_datasets"],
+    "rlds": ["cv2", "google", "google_crc32c", "simplejpeg", "tensorflow", "tensorflow_datasets"],
     "torch": ["cv2", "hydra", "omegaconf", "skimage", "torch"],
     "models": ["datasets", "diffusers", "ftfy", "transformers", "sentence_transformers"],
     "cluster": ["distributed"],
     "cloud": ["aiohttp", "fsspec", "gcsfs", "huggingface_hub", "s3fs"],
 }
+_PACKAGES["models"] += _PACKAGES["torch"]
 
+# Several of those packages ask tqdm for a widget, and it warns in red although its text bar works.
+warnings.filterwarnings("ignore", "IProgress not found")
 
+# %% ../../nbs/lib/core/extras.ipynb #53e78fbd
 @contextmanager
-def naming_extras() -> Iterator[None]:
+def naming_extras(extras: str = "") -> Iterator[None]:
     "Turn the failed import of an optional package into a message with the install command."
     try:
         yield
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
-        for extra in (extra for extra, packages in _PACKAGES.items() if package in packages):
-            raise MissingExtraError(f"This needs {package}. Run: pip install 'robonb[{extra}]'") from None
-        raise
+        holders = [extra for extra, packages in _PACKAGES.items() if package in packages]
+        if not holders:
+            raise
+        if not set(holders) & set(extras.split(",")):
+            extras = holders[0]
+        message = f"This needs {package}. Run: pip install 'robonb[{extras}]'"
+        raise MissingExtraError(message, name=package) from None
 
 # %% ../../nbs/lib/core/extras.ipynb #0baac1f2
 def tensorflow() -> Any:

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['Arguments', 'Returned', 'Typed', 'Unset', 'PathParameter', 'PathsParameter', 'Names', 'Count', 'ImageSize', 'Before',
-           'path_text', 'split_names', 'checked', 'with_options_of', 'job_arguments']
+           'path_text', 'split_names', 'checked', 'with_options_of']
 
 # %% ../../nbs/lib/core/parameters.ipynb #666c71e1
 import ast
@@ -20,6 +20,7 @@ from typing import Annotated, Any, ParamSpec, TypeVar, Union, get_args, get_orig
 
 from .errors import ParameterError, refuse_unknown
 from .extras import naming_extras
+from .signatures import add_described_arguments, full_signature, set_signature
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
@@ -64,8 +65,8 @@ def split_names(value: Any) -> Any:
 
 
 def _mapping(value: Any) -> Any:
-    "A dictionary that was typed as one argument."
-    if not (isinstance(value, str) and value.lstrip().startswith("{")):
+    "A dictionary, or a list of them, that was typed as one argument."
+    if not (isinstance(value, str) and value.lstrip().startswith(("{", "[{"))):
         return value
     try:
         return ast.literal_eval(value.strip())
@@ -73,17 +74,25 @@ def _mapping(value: Any) -> Any:
         raise ValueError("this looks like a dictionary; quote its texts, or give it with `-y`") from None
 
 
+def _size(value: Any) -> Any:
+    "One number stands for a square. Two may be typed as `224,320`."
+    sides = split_names(value)
+    if isinstance(sides, Integral):
+        return sides, sides
+    if isinstance(value, str) and len(sides) == 1:
+        return sides[0], sides[0]
+    return sides
+
+# %% ../../nbs/lib/core/parameters.ipynb #09c82318
 Typed = Before(_mapping)
 Unset = Before(lambda value: None if value == "" else value)  # for options whose default elsewhere is the empty string
 PathParameter = Annotated[str | os.PathLike[str], Before(path_text)]
 PathsParameter = Annotated[list[PathParameter] | PathParameter, Before(path_text)]
 Names = Annotated[Sequence[str], Before(split_names)]
 Count = Annotated[int, Before(_count)]
-ImageSize = Annotated[
-    tuple[Count, Count] | None, Before(lambda size: (size, size) if isinstance(size, Integral) else size)
-]
+ImageSize = Annotated[tuple[Count, Count] | None, Before(_size)]
 
-# %% ../../nbs/lib/core/parameters.ipynb #a72926ea
+# %% ../../nbs/lib/core/parameters.ipynb #69e39823
 _UNFIT = object()
 
 
@@ -97,19 +106,25 @@ def _fitted(value: Any, annotation: Any) -> Any:
         with suppress(ValueError):
             return _fitted(arguments[1].tidy(value), arguments[0])
         return _UNFIT
+    return value if _has_type(value, annotation) else _UNFIT
+
+
+def _has_type(value: Any, annotation: Any) -> bool:
+    "Whether a value, and all that it holds, needs no change."
+    origin, arguments = get_origin(annotation), get_args(annotation)
     if origin in (Sequence, list):
-        fits = type(value) is list and all(_fitted(item, arguments[0]) is item for item in value)
-    elif origin in (Mapping, dict):
-        fits = type(value) is dict and all(_fitted(key, arguments[0]) is key for key in value)
-        fits = fits and all(_fitted(item, arguments[1]) is item for item in value.values())
-    elif origin is Callable:
-        fits = callable(value)
-    else:
-        fits = annotation in (Any, inspect.Parameter.empty) or type(value) is annotation
-        fits = fits or (annotation == os.PathLike[str] and isinstance(value, Path))
-    return value if fits else _UNFIT
+        return type(value) is list and all(_fitted(item, arguments[0]) is item for item in value)
+    if origin in (Mapping, dict):
+        if type(value) is not dict or not all(_fitted(key, arguments[0]) is key for key in value):
+            return False
+        return all(_fitted(item, arguments[1]) is item for item in value.values())
+    if origin is Callable:
+        return callable(value)
+    if origin is os.PathLike:
+        return isinstance(value, Path)
+    return annotation in (Any, inspect.Parameter.empty) or type(value) is annotation
 
-
+# %% ../../nbs/lib/core/parameters.ipynb #c23774a8
 def _converted(value: Any, parameter: inspect.Parameter) -> Any:
     if value is parameter.default:
         return value
@@ -125,7 +140,7 @@ def _converted(value: Any, parameter: inspect.Parameter) -> Any:
         reason = first["ctx"]["error"] if first["type"] == "value_error" else f"{first['msg']}, got {value!r}"
         raise ParameterError(f"{parameter.name}: {reason}.") from None
 
-# %% ../../nbs/lib/core/parameters.ipynb #69e39823
+# %% ../../nbs/lib/core/parameters.ipynb #e2b0af71
 def _example(function: Callable[..., Any]) -> str:
     "The first call that a function's docstring shows."
     found = re.search(r">>> (.*)", function.__doc__ or "")
@@ -134,7 +149,7 @@ def _example(function: Callable[..., Any]) -> str:
 
 def checked(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
     "Convert arguments to their annotated types, or raise a `ParameterError` that names the argument."
-    signature = inspect.signature(function)
+    signature = full_signature(function)
     takes_any = any(one.kind is one.VAR_KEYWORD for one in signature.parameters.values())
 
     @functools.wraps(function)
@@ -150,30 +165,21 @@ def checked(function: Callable[Arguments, Returned]) -> Callable[Arguments, Retu
         with naming_extras():
             return function(*bound.args, **bound.kwargs)
 
+    set_signature(call, signature)
     return call
 
-# %% ../../nbs/lib/core/parameters.ipynb #8f3e1f0e
+# %% ../../nbs/lib/core/parameters.ipynb #baa19842
 def with_options_of(
     other: Callable[..., Any],
 ) -> Callable[[Callable[Arguments, Returned]], Callable[Arguments, Returned]]:
     "In a function's signature, put the parameters of `other` in the place of `**options`."
 
     def declare(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
-        signature = inspect.signature(function)
+        signature = full_signature(function)
         *own, _ = signature.parameters.values()
-        theirs = [one for name, one in inspect.signature(other).parameters.items() if name not in signature.parameters]
-        function.__signature__ = signature.replace(parameters=[*own, *theirs])  # type: ignore[attr-defined]
+        theirs = [one for name, one in full_signature(other).parameters.items() if name not in signature.parameters]
+        set_signature(function, signature.replace(parameters=[*own, *theirs]))
+        add_described_arguments(function, [other])
         return function
 
     return declare
-
-# %% ../../nbs/lib/core/parameters.ipynb #f9c3829e
-def job_arguments(function: Callable[..., Any], namespace: Mapping[str, Any]) -> dict[str, Any]:
-    "The notebook's values for the parameters of `function`. Refuses an injected name that it does not take."
-    known = [name for name in inspect.signature(function).parameters if name in namespace]
-    previous_cell = namespace.get("In", ["", ""])[-2]
-    if previous_cell.startswith("# Parameters\n"):
-        assignments = [node for node in ast.parse(previous_cell).body if isinstance(node, ast.Assign)]
-        injected = [ast.unparse(target) for node in assignments for target in node.targets]
-        refuse_unknown([name for name in injected if not name.startswith("PAPERMILL_")], known)
-    return {name: namespace[name] for name in known}

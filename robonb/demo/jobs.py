@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from ..core.console import announce
-from .teleop import teleop_demo
 
 # %% ../../nbs/lib/demo/jobs.ipynb #1629c645
 def _demo_arguments(job: str, folder: Path) -> dict[str, Any]:
@@ -20,6 +19,8 @@ def _demo_arguments(job: str, folder: Path) -> dict[str, Any]:
         data_dir = droid_demo(folder / "data").parents[1]
         source = {"data_dir": data_dir} if job == "droid" else {"dataset_path": data_dir, "dataset_name": "oxe_droid"}
         return {**source, "output_dir": folder / "output"}
+    from robonb.demo.teleop import teleop_demo
+
     arguments: dict[str, Any] = {"dataset_path": teleop_demo(folder / "teleop")}
     if job == "latents":
         from robonb.demo.wan import tiny_wan
@@ -35,7 +36,7 @@ def _demo_arguments(job: str, folder: Path) -> dict[str, Any]:
     return arguments
 
 
-def or_demo(arguments: Mapping[str, Any], job: str = "") -> dict[str, Any]:
+def or_demo(arguments: Mapping[str, Any], job: str) -> dict[str, Any]:
     "A job's arguments; if they name no path, with those of its demo."
     paths = [name for name in arguments if name.endswith(("_path", "_list", "_dir", "_file")) and name != "cache_dir"]
     if any(arguments[name] is not None for name in paths):

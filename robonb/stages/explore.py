@@ -15,6 +15,7 @@ from ..data.display import describe_dataset
 from ..data.episode import positions_in
 from ..data.lazy import quick_episodes
 from ..formats.io import open_dataset
+from .profile import profile as profile_of
 
 # %% ../../nbs/lib/stages/explore.ipynb #02cb6b08
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Tour:
     episode: int
     signals: Names | None
     profiled: Dataset
+
+    def summary(self) -> str:
+        "Profile the episodes, and say in a few lines what the dataset is and what was found."
+        return tour_summary(self.dataset, profile_of(self.profiled))
 
 
 @checked
@@ -37,7 +42,17 @@ def start_tour(
     fps: float | None = None,
     force_download: bool = False,
 ) -> Tour:
-    "Open the dataset, and check that it has the episode."
+    """Describe a dataset, and look for bad episodes. Nothing is written.
+
+    Args:
+        dataset_path: A dataset's folder or URL.
+        episode: The position of the episode to play.
+        signals: The columns or modality.json groups to plot. The default is the state and the actions.
+        most_profiled: How many episodes to profile, from the first. Of RLDS, no more than its first shards hold.
+        split: For RLDS, a split or a slice, such as train[:100].
+        fps: For RLDS, the control rate, where robonb does not know it.
+        force_download: Look at a URL's bucket again, and fetch what has changed.
+    """
     dataset = open_dataset(dataset_path, split, fps=fps, force_download=force_download)
     try:
         [position] = positions_in(len(dataset), episode, "episode").tolist()

@@ -107,6 +107,7 @@ def median_cost(output, *command):
 def compare(shape):
     source, ours, theirs = recording(shape), WORK / "ours", WORK / "theirs"
     imported = median_cost(ours, sys.executable, "-c", "import sys, robonb; robonb.clean(*sys.argv[1:])", source, ours)
+    command = median_cost(ours, Path(sys.executable).with_name("robonb"), "clean", source, "--output-path", ours)
     cost = median_cost(ours, *job("clean", dataset_path=source, output_path=ours))
     shutil.rmtree(theirs, ignore_errors=True)
     baseline = measure(sys.executable, Path(__file__).with_name("clean_baseline.py"), source, theirs)
@@ -116,7 +117,8 @@ def compare(shape):
         sides.append(f"{spent.wall:.1f} s, {spent.megabytes:.0f} MB, {video}")
     case = f"Clean, {shape.__name__.replace('_', ' ')}"
     row(case, *sides, baseline.wall / cost.wall)
-    row(f"{case}, by import", f"{imported.wall:.1f} s", f"{baseline.wall:.1f} s", baseline.wall / imported.wall)
+    for way, spent in (("by import", imported), ("by command", command)):
+        row(f"{case}, {way}", f"{spent.wall:.1f} s", f"{baseline.wall:.1f} s", baseline.wall / spent.wall)
 
 
 def empty_job():
@@ -128,4 +130,5 @@ def empty_job():
 if __name__ == "__main__":
     empty_job()
     for shape in (long_episodes, short_episodes, one_episode, two_cameras_at_720p):
-        compare(shape)
+        if shape.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            compare(shape)

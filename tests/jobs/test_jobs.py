@@ -1,15 +1,20 @@
 import ast
 import inspect
 import json
+import re
+from contextlib import nullcontext, suppress
 
+import nbformat
 import pytest
 from support.helpers import REPO, assert_holds, contents, read_lines, read_meta, with_dropouts
 from support.jobs import last_line, run_job, shown_as
 
 import robonb as rb
+from robonb.launch.typed_names import refuse_misspelt
 
 JOBS = {"check": "check", "clean": "clean", "convert": "convert", "droid": "prepare_droid", "oxe": "export_oxe"}
 JOBS |= {"latents": "encode_latents", "samples": "export_samples"}
+RUN = "result = rb.clean(**job.arguments(globals()))"
 
 
 @pytest.mark.parametrize(
@@ -23,6 +28,47 @@ def test_a_jobs_parameters_are_its_functions(name):
     assert offered == {
         one.name: None if one.default is one.empty else one.default for one in taken if one.name != "executor"
     }
+
+
+def test_job_notebooks_import_only_what_is_documented():
+    manual = (REPO / "docs/jobs.md").read_text()
+    for path in REPO.glob("nbs/*.ipynb"):
+        cells = [cell["source"] for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
+        code = "\n".join("".join(lines) for lines in cells)
+        assert re.findall(r"(?m)^ *(?:from|import) robonb.*", code) == [
+            "import robonb as rb",
+            "from robonb import jobs",
+        ]
+        assert not [
+            name
+            for name in re.findall(r"\bjobs\.(\w+)", code)
+            if f"`{name}" not in manual and f"jobs.{name}" not in manual
+        ]
+
+
+@pytest.mark.parametrize(
+    ("later_cells", "refused"),
+    [
+        (["day = 'monday'\ndataset_path = f'in/{day}'"], None),
+        (["dryrun = True"], "dryrun"),
+        (["DRY_RUN: bool = True"], "DRY_RUN"),
+        (["dataset_path, nowrite = 'in', True"], "nowrite"),
+        (["dryrun = True", RUN], "dryrun"),  # running the job's cell again is no way around it
+        (["nowrite = True", RUN], "nowrite"),
+        (["dryrun = True", RUN, "del dryrun"], None),
+        ([RUN, "lengths = [1]", "not python ("], None),
+        ([RUN, "dryrun = True"], "dryrun"),
+    ],
+)
+def test_a_name_that_is_set_for_nothing_is_refused(later_cells, refused):
+    [parameters] = [cell for cell in nbformat.read(REPO / "nbs/clean.ipynb", 4).cells if cell.metadata.get("tags")]
+    kernel = {"In": ["earlier = 1", parameters.source, *later_cells, RUN], "earlier": 1}
+    exec("from typing import Optional, Union", kernel)
+    for cell in kernel["In"]:
+        with suppress(NameError, SyntaxError):
+            exec(cell, kernel)
+    with pytest.raises(rb.ParameterError, match=f"Unknown parameter '{refused}'") if refused else nullcontext():
+        refuse_misspelt(kernel, inspect.signature(rb.clean).parameters)
 
 
 def test_notebooks_are_committed_without_outputs():
@@ -48,6 +94,7 @@ def test_clean_from_a_terminal(tmp_path):
         "3.0",
     )
     assert code == 0 and "Wrote 3 episodes (94 frames) as LeRobot v3.0" in shown and "Stale frames: 11 of 105" in shown
+    assert "robonb's defaults: dataset_path='recordings/$monday_$', format=3.0" in shown
     assert_holds(f"{root}_cleaned", kept)
     assert contents(root) == before
     markup = "".join(shown_as(outputs, "text/html"))
