@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 from support.helpers import assert_holds, with_dropouts
-from support.lab import ERROR, RED_BOX, job_notebook, running_lab
+from support.lab import job_notebook, outputs_of, running_lab
 
 from robonb.cli import main
 
@@ -31,17 +31,14 @@ def test_paths_go_from_the_root_and_the_summary_is_in_sight(lab):
 def test_a_misspelt_parameter_writes_nothing(lab):
     with_dropouts(lab.folder / "other")
     page = lab.run(job_notebook("clean", 'dataset_path = "other"\ndryrun = True'), "nbs", may_fail=True)
-    expect(page.locator(ERROR)).to_have_text("ParameterError: Unknown parameter 'dryrun'. Did you mean 'dry_run'?")
+    [error] = outputs_of(page, "error")
+    assert error["traceback"] == ["ParameterError: Unknown parameter 'dryrun'. Did you mean 'dry_run'?"]
     assert not list(lab.folder.rglob("other_cleaned"))
 
 
 @pytest.mark.parametrize("name", ["clean", "droid", "oxe", "latents", "samples"])
 def test_a_demo_shows_nothing_red_and_finishes_its_bars(lab, name):
-    page = lab.run(job_notebook(name), "nbs")
-    cells = page.evaluate("jupyterapp.shell.currentWidget.model.toJSON().cells")
-    streams = [output for cell in cells for output in cell.get("outputs", []) if output["output_type"] == "stream"]
-    assert (
-        not [stream["text"] for stream in streams if stream["name"] == "stderr"] and not page.locator(RED_BOX).count()
-    )
-    lines = [line.split("\r")[-1] for stream in streams for line in stream["text"].splitlines()]
+    streams = outputs_of(lab.run(job_notebook(name), "nbs"), "stream")
+    assert not [stream["text"] for stream in streams if stream["name"] == "stderr"]
+    lines = [line.split("\r")[-1] for stream in streams for line in stream["text"].split("\n")]
     assert all("100%|" in line for line in lines if "%|" in line)

@@ -16,9 +16,13 @@ from playwright.sync_api import sync_playwright
 from robonb.core.storage import write_json
 from support.helpers import REPO
 
-ERROR = "[data-mime-type='application/vnd.jupyter.error']"
-RED_BOX = "[data-mime-type='application/vnd.jupyter.stderr']"
 NO_NEWS = "config/lab/user-settings/@jupyterlab/apputils-extension/notification.jupyterlab-settings"
+
+
+def outputs_of(page, kind):
+    """The outputs of one kind, from the notebook's model, since the page holds only the cells that are in view."""
+    cells = page.evaluate("jupyterapp.shell.currentWidget.model.toJSON().cells")
+    return [output for cell in cells for output in cell.get("outputs", []) if output["output_type"] == kind]
 
 
 class Lab:
@@ -46,7 +50,7 @@ class Lab:
         nbformat.write(notebook, self.folder / name)
         page = self.open(name)
         page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells').then(() => null, () => null)")
-        assert may_fail or not page.locator(ERROR).all_inner_texts()
+        assert may_fail or not outputs_of(page, "error")
         return page
 
 
