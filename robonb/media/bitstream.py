@@ -7,9 +7,16 @@ __all__ = ['length_size', 'stored_headers', 'Keyframe', 'inspect_keyframe', 'av1
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+_MPEG4_PICTURE = b"\0\0\1\xb6"  # the bytes that begin a picture in MPEG-4
+_MPEG4_GOP = b"\0\0\1\xb3"
+_MPEG4_HEADER = b"\0\0\1\x20"
+_AV1_FRAME_OBUS = 3, 6  # a frame's header, and a whole frame
 
+# %% ../../nbs/lib/media/bitstream.ipynb #69c7097d
 @dataclass(frozen=True)
 class _Syntax:
+    "Where a codec keeps the type of a unit, and what the types mean."
+
     type_shift: int
     type_mask: int
     headers: frozenset[int]
@@ -19,46 +26,70 @@ class _Syntax:
 
 
 _SYNTAX = {
-    "h264": _Syntax(0, 0x1F, frozenset({7, 8}), frozenset({5}), frozenset({5}), 4),
-    "hevc": _Syntax(1, 0x3F, frozenset({32, 33, 34}), frozenset({19, 20}), frozenset(range(16, 22)), 21),
+    "h264": _Syntax(
+        type_shift=0,
+        type_mask=0x1F,
+        headers=frozenset({7, 8}),
+        fresh_start=frozenset({5}),
+        seekable=frozenset({5}),
+        length_field=4,
+    ),
+    "hevc": _Syntax(
+        type_shift=1,
+        type_mask=0x3F,
+        headers=frozenset({32, 33, 34}),
+        fresh_start=frozenset({19, 20}),
+        seekable=frozenset(range(16, 22)),
+        length_field=21,
+    ),
 }
-_MPEG4_PICTURE, _MPEG4_LAYER = b"\0\0\1\xb6", b"\0\0\1\x20"
-_AV1_FRAME_OBUS = 3, 6  # a frame's header, and a whole frame
 
-# %% ../../nbs/lib/media/bitstream.ipynb #69c7097d
+# %% ../../nbs/lib/media/bitstream.ipynb #3cdc671c
 def length_size(codec: str, extradata: bytes) -> int:
     "Bytes in the length prefix of a NAL unit; nearly always 4."
-    at = _SYNTAX[codec].length_field if codec in _SYNTAX else len(extradata)
-    return (extradata[at] & 3) + 1 if at < len(extradata) else 4
+    if codec not in _SYNTAX or len(extradata) <= _SYNTAX[codec].length_field:
+        return 4
+    return (extradata[_SYNTAX[codec].length_field] & 3) + 1
 
 
-def _units(packet: memoryview, prefix: int) -> Iterator[memoryview]:
-    at = 0
-    while at + prefix < len(packet):
-        end = at + prefix + int.from_bytes(packet[at : at + prefix])
-        if end > at + prefix:
-            yield packet[at:end]
-        at = end
+def _units(packet: memoryview, prefix: int, syntax: _Syntax) -> Iterator[tuple[int, memoryview]]:
+    "The type of each unit that is not empty, and the unit with its length prefix."
+    start = 0
+    while start + prefix < len(packet):
+        body = start + prefix
+        end = body + int.from_bytes(packet[start:body])
+        if end > body:
+            yield (packet[body] >> syntax.type_shift) & syntax.type_mask, packet[start:end]
+        start = end
+
+# %% ../../nbs/lib/media/bitstream.ipynb #9a70b5c2
+def _listed_headers(codec: str, extradata: bytes) -> Iterator[bytes]:
+    "Each header in the extradata of H.264 or HEVC."
+    at = 5 if codec == "h264" else 23
+    groups = 2 if codec == "h264" else extradata[22]
+    for group in range(groups):
+        if codec == "h264":
+            count = extradata[at] & 0x1F if group == 0 else extradata[at]
+            at += 1
+        else:
+            count = int.from_bytes(extradata[at + 1 : at + 3])
+            at += 3
+        for _ in range(count):
+            size = int.from_bytes(extradata[at : at + 2])
+            yield extradata[at + 2 : at + 2 + size]
+            at += 2 + size
 
 
 def stored_headers(codec: str, extradata: bytes) -> bytes:
     "A file's own headers, in the form they take at the front of a packet."
+    if codec == "mpeg4":
+        return extradata
     if codec not in _SYNTAX or not extradata:
-        return extradata if codec == "mpeg4" else b""  # AV1 keyframes always carry theirs
-    prefix, headers = length_size(codec, extradata), b""
-    at, groups = (5, 2) if codec == "h264" else (23, extradata[22])
-    for group in range(groups):
-        if codec == "h264":
-            count, at = extradata[at] & (0xFF if group else 0x1F), at + 1
-        else:
-            count, at = int.from_bytes(extradata[at + 1 : at + 3]), at + 3
-        for _ in range(count):
-            size = int.from_bytes(extradata[at : at + 2])
-            headers += size.to_bytes(prefix) + extradata[at + 2 : at + 2 + size]
-            at += 2 + size
-    return headers
+        return b""  # AV1 keyframes always carry theirs
+    prefix = length_size(codec, extradata)
+    return b"".join(len(header).to_bytes(prefix) + header for header in _listed_headers(codec, extradata))
 
-# %% ../../nbs/lib/media/bitstream.ipynb #132ccaf5
+# %% ../../nbs/lib/media/bitstream.ipynb #587428cb
 @dataclass(frozen=True)
 class Keyframe:
     "What the bytes of a flagged keyframe say."
@@ -72,34 +103,47 @@ def inspect_keyframe(codec: str, packet: memoryview, prefix: int) -> Keyframe:
     "Read a keyframe's kind and headers, without decoding it."
     if codec == "mpeg4":
         front = bytes(packet[:512]).partition(_MPEG4_PICTURE)[0]
-        return Keyframe(True, True, front.partition(b"\0\0\1\xb3")[0] if _MPEG4_LAYER in front else b"")
+        headers = front.partition(_MPEG4_GOP)[0] if _MPEG4_HEADER in front else b""
+        return Keyframe(fresh_start=True, seekable=True, headers=headers)
     if codec not in _SYNTAX:
-        return Keyframe(True, True, b"")
+        return Keyframe(fresh_start=True, seekable=True, headers=b"")
     syntax = _SYNTAX[codec]
-    units = [(unit[prefix] >> syntax.type_shift & syntax.type_mask, unit) for unit in _units(packet, prefix)]
+    units = list(_units(packet, prefix, syntax))
     kinds = {kind for kind, _ in units}
-    headers = b"".join(unit for kind, unit in units if kind in syntax.headers) if syntax.headers <= kinds else b""
-    return Keyframe(bool(kinds & syntax.fresh_start), bool(kinds & syntax.seekable), headers)
+    headers = b""
+    if syntax.headers <= kinds:  # a part of the headers is of no use
+        headers = b"".join(unit for kind, unit in units if kind in syntax.headers)
+    return Keyframe(
+        fresh_start=bool(kinds & syntax.fresh_start), seekable=bool(kinds & syntax.seekable), headers=headers
+    )
 
-# %% ../../nbs/lib/media/bitstream.ipynb #6620e730
+# %% ../../nbs/lib/media/bitstream.ipynb #4136b991
+def _obu_size(packet: bytes, at: int) -> tuple[int, int]:
+    "A size that is stored seven bits to a byte, and the position after it."
+    size = 0
+    for place, byte in enumerate(packet[at : at + 8]):
+        size |= (byte & 0x7F) << (7 * place)
+        at += 1
+        if byte < 0x80:
+            break
+    return size, at
+
+
 def _obus(packet: bytes) -> Iterator[tuple[int, int]]:
-    "The type of each OBU that has a body, and the first byte of that."
+    "The type of each OBU that has a body, and the first byte of that body."
     at = 0
     while at < len(packet):
         header = packet[at]
-        at += 2 if header & 4 else 1
+        has_extension, has_size = header & 4, header & 2
+        at += 2 if has_extension else 1
         size = len(packet) - at
-        if header & 2:  # the size follows, seven bits to a byte
-            size = 0
-            for place, byte in enumerate(packet[at : at + 8]):
-                size, at = size | (byte & 0x7F) << 7 * place, at + 1
-                if byte < 0x80:
-                    break
+        if has_size:
+            size, at = _obu_size(packet, at)
         if size and at < len(packet):
-            yield header >> 3 & 15, packet[at]
+            yield (header >> 3) & 15, packet[at]
         at += size
 
-
+# %% ../../nbs/lib/media/bitstream.ipynb #00e86b64
 def av1_pictures(packet: bytes) -> int:
     "How many new pictures an AV1 packet holds, shown or hidden."
     shows_existing = 0x80

@@ -12,47 +12,58 @@ from .cameras import SAMPLED_FRAMES, FrameSource
 from .ranges import Array, spread
 
 _SMALL = 48, 64
-_DARK, _VISIBLE_CHANGE, _REPEATED = 16, 12, 0.002  # grey levels
+_DARK = 16  # in grey levels, as the next two are
+_VISIBLE_CHANGE = 12
+_REPEATED = 0.002
 
-# %% ../../nbs/lib/media/camera_faults.ipynb #1004877f
+# %% ../../nbs/lib/media/camera_faults.ipynb #096b1886
 def cheap_positions(source: FrameSource, length: int, count: int) -> Array:
     "Up to `count` positions from start to end, each moved to a keyframe if one is near."
-    wanted, free = spread(length, count), source.keyframes
-    if not len(free):
+    wanted = spread(length, count)
+    keyframes = source.keyframes
+    if not len(keyframes):
         return wanted
-    distances = np.abs(free - wanted[:, None])
-    return np.unique(np.where(distances.min(axis=1) <= length / 6, free[distances.argmin(axis=1)], wanted))
+    distances = np.abs(keyframes - wanted[:, None])
+    is_near = distances.min(axis=1) <= length / 6
+    return np.unique(np.where(is_near, keyframes[distances.argmin(axis=1)], wanted))
 
-# %% ../../nbs/lib/media/camera_faults.ipynb #93d50b1e
-def _repeats(source: FrameSource, position: int, free: Array) -> bool:
+# %% ../../nbs/lib/media/camera_faults.ipynb #0f043bf1
+def _is_repeated(source: FrameSource, position: int, keyframes: Array) -> bool:
     "Whether the picture just before `position` is a repeat."
     last = position - 1  # late, because an encoder refines a picture for a while after each keyframe
     gap = 2  # with a keyframe on every second frame, neighbours are coded differently
     if source.video and source.video.index.format.codec == "hevc":  # it skips noise for many frames
-        gap = max(gap, (last - free[free <= last].max(initial=0)) // 3)
-    pair = np.array([last - gap, last]) + max(0, gap - last)
-    first, second = np.nan_to_num(source.take(pair).read().astype(np.float32))
-    return bool(np.abs(first - second).mean() < _REPEATED if first.shape[-1] == 3 else (first == second).all())
+        since_keyframe = last - keyframes[keyframes <= last].max(initial=0)
+        gap = max(gap, since_keyframe // 3)
+    start = max(0, last - gap)
+    first, second = np.nan_to_num(source.take(np.array([start, start + gap])).read().astype(np.float32))
+    if first.shape[-1] == 3:
+        return bool(np.abs(first - second).mean() < _REPEATED)
+    return bool((first == second).all())
 
 
-def _steady(changes: Array) -> bool:
+def _is_steady_noise(changes: Array) -> bool:
     "Whether keyframes all differ by a like amount. That is noise, even if the frames between them have lost it."
     return len(changes) >= 5 and bool(changes.min() > 0.6 * np.median(changes))
 
-# %% ../../nbs/lib/media/camera_faults.ipynb #0f043bf1
+# %% ../../nbs/lib/media/camera_faults.ipynb #d3c45212
 def camera_fault(source: FrameSource, length: int) -> Literal["black", "frozen"] | None:
     "What is wrong with a camera for at least half of a few sampled frames, if anything."
     positions = cheap_positions(source, length, SAMPLED_FRAMES)
     pictures = np.nan_to_num(source.take(positions).read(_SMALL).astype(np.float32), posinf=0, neginf=0)
-    values, is_colour = pictures.reshape(len(pictures), -1), pictures.shape[-1] == 3
+    is_colour = pictures.shape[-1] == 3
+    values = pictures.reshape(len(pictures), -1)
     dark = np.quantile(values, 0.99, axis=1) < _DARK if is_colour else ~values.any(axis=1)
     if dark.mean() >= 0.5:
         return "black"
     if len(positions) < 3:
         return None
-    changes, free = np.abs(np.diff(values, axis=0)), source.keyframes
+    changes = np.abs(np.diff(values, axis=0))
     still = changes.max(axis=1) <= (_VISIBLE_CHANGE if is_colour else 0)
-    if still.mean() < 0.5 or (np.isin(positions, free).all() and _steady(changes[still].mean(axis=1))):
+    if still.mean() < 0.5:
         return None
-    repeated = [_repeats(source, position, free) for position in positions[1:][still].tolist()]
+    keyframes = source.keyframes
+    if np.isin(positions, keyframes).all() and _is_steady_noise(changes[still].mean(axis=1)):
+        return None
+    repeated = [_is_repeated(source, position, keyframes) for position in positions[1:][still].tolist()]
     return "frozen" if np.mean(repeated) >= 0.5 else None

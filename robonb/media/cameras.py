@@ -30,10 +30,12 @@ def resized(picture: Array, size: Size | None, blend: bool = True) -> Array:
         return picture
     if blend and picture.shape[2] == 3 and picture.dtype == np.uint8:
         return np.asarray(Image.fromarray(picture).resize(size[::-1], Image.Resampling.BILINEAR))
-    rows, columns = (np.arange(new) * old // new for new, old in zip(size, picture.shape, strict=False))
+    height, width = size
+    rows = np.arange(height) * picture.shape[0] // height
+    columns = np.arange(width) * picture.shape[1] // width
     return np.asarray(picture[np.ix_(rows, columns)])
 
-# %% ../../nbs/lib/media/cameras.ipynb #04009648
+# %% ../../nbs/lib/media/cameras.ipynb #149a6ca8
 class FrameSource(ABC):
     "One camera of one episode."
 
@@ -91,20 +93,28 @@ class FrameSource(ABC):
 
     def read(self, size: Size | None = None, threads: int = 1) -> Array:
         "All frames in one array, in any order."
-        return np.stack(list(self.pictures(size))) if len(self) else np.empty((0, *(size or (0, 0)), 3), np.uint8)
+        if not len(self):
+            height, width = size or (0, 0)
+            return np.empty((0, height, width, 3), np.uint8)
+        return np.stack(list(self.pictures(size)))
 
     def sample(self) -> Array:
         "A few frames that are cheap to decode."
         keyframes = self.keyframes
-        return self.take(keyframes[spread(len(keyframes), SAMPLED_FRAMES)] if len(keyframes) else np.arange(1)).read()
+        if not len(keyframes):
+            return self.take(np.array([0])).read()
+        return self.take(keyframes[spread(len(keyframes), SAMPLED_FRAMES)]).read()
 
-# %% ../../nbs/lib/media/cameras.ipynb #156d3083
+# %% ../../nbs/lib/media/cameras.ipynb #84c8e194
 def video_info(feature: Mapping[str, Any]) -> dict[str, Any]:
     "A camera's `info`, which older datasets call `video_info`."
-    parts = [feature.get(key) for key in ("video_info", "info")]
-    return {key: value for part in parts if isinstance(part, Mapping) for key, value in part.items()}
+    info: dict[str, Any] = {}
+    for key in ("video_info", "info"):
+        if isinstance(feature.get(key), Mapping):
+            info.update(feature[key])
+    return info
 
-
+# %% ../../nbs/lib/media/cameras.ipynb #1c125185
 @dataclass(frozen=True)
 class DepthScale:
     "How the codes of a depth video map to distance."
@@ -122,19 +132,19 @@ class DepthScale:
         if not (info.get("is_depth_map") or info.get("video.is_depth_map")):
             return None
         given = {name: info.get(f"video.{name}") for name in ("depth_min", "depth_max", "shift", "use_log")}
-        return cls(
-            **{name: value for name, value in given.items() if value is not None}, unit=info.get("depth_unit") or "m"
-        )
+        declared = {name: value for name, value in given.items() if value is not None}
+        return cls(**declared, unit=info.get("depth_unit") or "m")
 
     def distances(self, codes: Array) -> Array:
         "Distances in `unit`."
-        metres = np.linspace(self.depth_min, self.depth_max, 4096)
         if self.use_log:
             metres = np.geomspace(self.depth_min + self.shift, self.depth_max + self.shift, 4096) - self.shift
+        else:
+            metres = np.linspace(self.depth_min, self.depth_max, 4096)
         table: Array = (metres * (1000 if self.unit == "mm" else 1)).astype(np.float32)
         return table.take(codes, mode="clip")
 
-# %% ../../nbs/lib/media/cameras.ipynb #84c8e194
+# %% ../../nbs/lib/media/cameras.ipynb #028da4cd
 @dataclass(frozen=True)
 class VideoClip(FrameSource):
     "Some frames of a video file."
@@ -142,7 +152,7 @@ class VideoClip(FrameSource):
     path: Path
     frames: Ranges
     depth: DepthScale | None = None
-    held: VideoIndex | None = field(default=None, repr=False, compare=False)
+    held: VideoIndex | None = field(default=None, repr=False, compare=False)  # the index, kept by `ready`
     notes: tuple[Note, ...] = field(default=(), repr=False, compare=False)  # what it took to pair frames and rows
 
     def __len__(self) -> int:
@@ -150,6 +160,7 @@ class VideoClip(FrameSource):
 
     @property
     def index(self) -> VideoIndex:
+        "The packet index of the whole file."
         return index_video(self.path) if self.held is None else self.held
 
     @property
@@ -168,6 +179,7 @@ class VideoClip(FrameSource):
 
     @property
     def packets(self) -> Array:
+        "The number of each frame's packet."
         return self.index.packet_of.take(expand(self.frames))
 
     @property
@@ -199,7 +211,7 @@ class VideoClip(FrameSource):
     def as_packets(self) -> Self:
         return self
 
-# %% ../../nbs/lib/media/cameras.ipynb #a1d14286
+# %% ../../nbs/lib/media/cameras.ipynb #db022501
 @dataclass(frozen=True)
 class CutShort(FrameSource):
     "A source of `length` frames, of which only the first ones were recorded."
@@ -216,8 +228,10 @@ class CutShort(FrameSource):
         return len(self.recorded)
 
     def take(self, positions: Array) -> FrameSource:
-        there = self.recorded.take(positions[positions < self.available])
-        return there if len(there) == len(positions) else CutShort(there, len(positions), self.error)
+        recorded = self.recorded.take(positions[positions < self.available])
+        if len(recorded) == len(positions):
+            return recorded
+        return CutShort(recorded, len(positions), self.error)
 
     def pictures(self, size: Size | None = None) -> Iterator[Array]:
         raise replace(self.error)

@@ -4,6 +4,7 @@
 __all__ = ['packets_needed', 'decode', 'luma_of', 'rgb_frames', 'read_frames']
 
 # %% ../../nbs/lib/media/decode.ipynb #8b58d142
+import math
 import os
 import threading
 from collections import deque
@@ -23,42 +24,56 @@ from ..core.storage import reading
 from .index import COLOUR_FIELDS, VideoIndex
 from .ranges import Array
 
-# %% ../../nbs/lib/media/decode.ipynb #e7c21373
+# %% ../../nbs/lib/media/decode.ipynb #18454331
 def packets_needed(index: VideoIndex, frames: Array) -> Array:
     "The packets to decode for `frames`: each one's own, back to the keyframe it depends on."
     own = index.packet_of[frames]
-    firsts = index.seekable[np.maximum(index.seekable_ranks.searchsorted(index.ranks[own], side="right") - 1, 0)]
-    lasts = dict(sorted(zip(firsts.tolist(), own.tolist(), strict=True)))  # of each keyframe's, the last one stays
-    return np.array(sorted({packet for first, last in lasts.items() for packet in range(first, last + 1)}), np.int64)
+    gops = index.seekable_ranks.searchsorted(index.ranks[own], side="right") - 1
+    keyframes = index.seekable[np.maximum(gops, 0)]
+    last_in_gop = dict(sorted(zip(keyframes.tolist(), own.tolist(), strict=True)))  # the highest packet wins
+    needed: set[int] = set()
+    for keyframe, last in last_in_gop.items():
+        needed.update(range(keyframe, last + 1))
+    return np.array(sorted(needed), np.int64)
 
-# %% ../../nbs/lib/media/decode.ipynb #b2d90cb3
+# %% ../../nbs/lib/media/decode.ipynb #9afa1887
 def _open_decoder(index: VideoIndex, threads: int) -> VideoCodecContext:
     codec = index.format.codec
     decoder = cast(VideoCodecContext, av.CodecContext.create("libdav1d" if codec == "av1" else codec, "r"))
     decoder.extradata = index.extradata or None
     decoder.width, decoder.height = index.format.width, index.format.height
-    decoder.thread_count, decoder.thread_type = threads, "AUTO"
+    decoder.thread_count = threads
+    decoder.thread_type = "AUTO"
     for name in COLOUR_FIELDS:  # some files tag only the container
         setattr(decoder, name, getattr(index.format, name))
     return decoder
 
-
+# %% ../../nbs/lib/media/decode.ipynb #6249a4c5
 _idle: deque[tuple[Hashable, Any]] = deque(maxlen=16)
 _idle_lock = threading.Lock()
 os.register_at_fork(before=_idle_lock.acquire, after_in_parent=_idle_lock.release, after_in_child=_idle_lock.release)
 
 
-@contextmanager
-def _borrowed(kind: Hashable, make: Callable[[], Any]) -> Iterator[Any]:
-    "An idle decoder or converter, since making one takes as long as a frame. One that was left midway is dropped."
+def _take_idle(kind: Hashable) -> Any:
     with _idle_lock:
-        if found := next((pair for pair in reversed(_idle) if pair[0] == kind), None):
-            _idle.remove(found)
-    yield (tool := found[1] if found else make())
+        for pair in reversed(_idle):
+            if pair[0] == kind:
+                _idle.remove(pair)
+                return pair[1]
+    return None
+
+
+@contextmanager
+def _borrow(kind: Hashable, make: Callable[[], Any]) -> Iterator[Any]:
+    "An idle decoder or converter, or a new one. One that is left in the middle of its work is not kept."
+    tool = _take_idle(kind)
+    if tool is None:
+        tool = make()
+    yield tool
     with _idle_lock:
         _idle.append((kind, tool))
 
-# %% ../../nbs/lib/media/decode.ipynb #a2ac5589
+# %% ../../nbs/lib/media/decode.ipynb #4d62d006
 def _decode_packets(
     decoder: VideoCodecContext, index: VideoIndex, packets: Array, wanted: set[int]
 ) -> Iterator[av.VideoFrame]:
@@ -68,7 +83,8 @@ def _decode_packets(
         if number != previous + 1 and not index.clean[number]:  # a jump into an open GOP
             yield from decoder.decode(None)
             decoder.flush_buffers()
-        packet, previous = av.Packet(len(data)), number  # its own buffer has the padding that decoders read into
+        previous = number
+        packet = av.Packet(len(data))  # its own buffer has the padding that decoders read into
         packet.update(data)
         packet.pts = int(index.ranks[number])
         if index.format.codec == "h264":  # about half the frames are B-frames that nothing refers to
@@ -76,18 +92,19 @@ def _decode_packets(
         yield from decoder.decode(packet)
     yield from decoder.decode(None)
 
-# %% ../../nbs/lib/media/decode.ipynb #96eb4e29
+# %% ../../nbs/lib/media/decode.ipynb #1b718880
 def decode(index: VideoIndex, frames: ArrayLike, threads: int = 1) -> Iterator[av.VideoFrame]:
     "The given frames, which must not descend, in the file's own pixel format. `threads=0` uses every core."
     numbers = np.asarray(frames, np.int64)
     if not len(numbers):
         return
-    ranks, done = index.ranks[index.packet_of[numbers]].tolist(), 0
+    ranks = index.ranks[index.packet_of[numbers]].tolist()
+    done = 0
     make = partial(_open_decoder, index, threads)
-    # One with threads of its own would not survive the fork of a DataLoader's worker, so it is not kept.
+    # A decoder with threads of its own would not survive the fork of a DataLoader's worker, so it is not kept.
     with (
         reading(index.path, av.FFmpegError),
-        _borrowed((index.format, index.extradata), make) if threads == 1 else nullcontext(make()) as decoder,
+        _borrow((index.format, index.extradata), make) if threads == 1 else nullcontext(make()) as decoder,
     ):
         for frame in _decode_packets(decoder, index, packets_needed(index, numbers), set(ranks)):
             rank = frame.pts
@@ -99,20 +116,20 @@ def decode(index: VideoIndex, frames: ArrayLike, threads: int = 1) -> Iterator[a
     if done < len(ranks):
         raise DamagedError("corrupt-video", index.path, f"frame {numbers[done]} cannot be decoded")
 
-
+# %% ../../nbs/lib/media/decode.ipynb #5a04ec02
 def luma_of(frame: av.VideoFrame) -> Array:
     "The bytes of a frame's first plane, without the padding of its rows."
     luma = frame.planes[0]
-    row_bytes = luma.width * -(-frame.format.components[0].bits // 8)
+    row_bytes = luma.width * math.ceil(frame.format.components[0].bits / 8)
     return np.asarray(luma).reshape(luma.height, -1)[:, :row_bytes]
 
-# %% ../../nbs/lib/media/decode.ipynb #2fb19e12
+# %% ../../nbs/lib/media/decode.ipynb #1f5ea83f
 def rgb_frames(
     index: VideoIndex, frames: ArrayLike, size: tuple[int, int] | None = None, raw: bool = False, threads: int = 1
 ) -> Iterator[Array]:
     "Frames that do not descend, as RGB `[H, W, 3]`. With `raw`, the unconverted codes of a depth video, `[H, W, 1]`."
     height, width = size or (index.format.height, index.format.width)
-    with _borrowed((index.format, height, width), VideoReformatter) as converter:
+    with _borrow((index.format, height, width), VideoReformatter) as converter:
         for frame in decode(index, frames, threads):
             if raw:  # nearest neighbour: a blend of two depths is a surface that is not there
                 rows = np.arange(height) * frame.height // height
@@ -121,16 +138,18 @@ def rgb_frames(
             else:
                 yield converter.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
 
-
+# %% ../../nbs/lib/media/decode.ipynb #fa3bab6d
 def read_frames(
     index: VideoIndex, frames: ArrayLike, size: tuple[int, int] | None = None, raw: bool = False, threads: int = 1
 ) -> Array:
-    "Those of `rgb_frames` in one array, and in any order."
-    if len(numbers := np.asarray(frames, np.int64)) == 1:  # a training sample, which is worth sparing a copy
+    "The pictures of `rgb_frames` in one array, for frames in any order."
+    numbers = np.asarray(frames, np.int64)
+    if len(numbers) == 1:  # a training sample, which is worth sparing a copy
         [picture] = rgb_frames(index, numbers, size, raw, threads)
         return np.ascontiguousarray(picture)[None]
     height, width = size or (index.format.height, index.format.width)
-    pictures = np.empty((len(numbers), height, width, 1 if raw else 3), np.uint16 if raw else np.uint8)
+    channels = 1 if raw else 3
+    pictures = np.empty((len(numbers), height, width, channels), np.uint16 if raw else np.uint8)
     order = np.argsort(numbers, kind="stable")
     for position, picture in zip(order, rgb_frames(index, numbers[order], size, raw, threads), strict=True):
         pictures[position] = picture

@@ -22,10 +22,13 @@ from .ranges import Array, Ranges, expand, pick
 
 _SIGNATURES = {b"\xff\xd8": "jpeg", b"\x89PNG": "png", b"II*": "tiff", b"MM\0*": "tiff"}
 
-# %% ../../nbs/lib/media/images.ipynb #027c75c0
+# %% ../../nbs/lib/media/images.ipynb #2120caae
 def encoding_of(data: bytes) -> str:
     "The kind of an image file: jpeg, png, tiff or other."
-    return next((kind for start, kind in _SIGNATURES.items() if data.startswith(start)), "other")
+    for signature, kind in _SIGNATURES.items():
+        if data.startswith(signature):
+            return kind
+    return "other"
 
 
 def image_file(picture: Array, encoding: str | None) -> bytes:
@@ -40,7 +43,15 @@ def image_file(picture: Array, encoding: str | None) -> bytes:
         image.save(file, "PNG", compress_level=3)
     return file.getvalue()
 
-# %% ../../nbs/lib/media/images.ipynb #250cfcd4
+# %% ../../nbs/lib/media/images.ipynb #f9fc6f7e
+def _decode_image(data: bytes, is_depth: bool) -> Array:
+    image: Image.Image = Image.open(io.BytesIO(data), formats=["PNG", "JPEG", "TIFF", "WEBP", "BMP"])
+    is_deep = image.mode.startswith(("I", "F"))  # more than 8 bits would be clipped in RGB
+    if not (is_depth or is_deep or image.mode == "RGB"):
+        image = image.convert("RGB")
+    return np.atleast_3d(np.asarray(image))
+
+# %% ../../nbs/lib/media/images.ipynb #278d0735
 @dataclass(frozen=True)
 class ImageList(FrameSource):
     "Frames that are each an image file, found in the file or folder at `path`."
@@ -52,6 +63,7 @@ class ImageList(FrameSource):
 
     @classmethod
     def of(cls, path: Path, images: Sequence[bytes], is_depth: bool = False) -> Self:
+        "A list of image files that are already in memory."
         return cls(path, lambda: pa.array(images, pa.binary()), (range(len(images)),), is_depth)
 
     def __len__(self) -> int:
@@ -82,11 +94,7 @@ class ImageList(FrameSource):
         with reading(self.path, SyntaxError, Image.DecompressionBombError):
             for data in self.as_files():
                 stop_if_asked()
-                image: Image.Image = Image.open(io.BytesIO(data), formats=["PNG", "JPEG", "TIFF", "WEBP", "BMP"])
-                is_deep = image.mode.startswith(("I", "F"))  # more than 8 bits would be clipped in RGB
-                if not (self.is_depth or is_deep or image.mode == "RGB"):
-                    image = image.convert("RGB")
-                yield resized(np.atleast_3d(np.asarray(image)), size, self.blends)
+                yield resized(_decode_image(data, self.is_depth), size, self.blends)
 
     def read(self, size: Size | None = None, threads: int = 1) -> Array:
         with reading(self.path):  # images of several sizes cannot be stacked

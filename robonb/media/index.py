@@ -45,7 +45,7 @@ class VideoFormat:
 COLOUR_FIELDS = ("color_range", "colorspace", "color_primaries", "color_trc")
 UNSAFE_WITH_B_FRAMES = ("hevc", "mpeg4")
 
-# %% ../../nbs/lib/media/index.ipynb #ed68cb28
+# %% ../../nbs/lib/media/index.ipynb #36ceb030
 @contextmanager
 def open_video(path: Path, probe: bool = True) -> Iterator[VideoStream]:
     "The first video stream of an MP4 file. Without `probe` no frame is decoded, and only the file's tables are known."
@@ -64,24 +64,39 @@ def stream_format(stream: VideoStream) -> VideoFormat:
     context = stream.codec_context
     if not context.pix_fmt:
         raise DamagedError("corrupt-video", Path(stream.container.name), "its first frames cannot be decoded")
-    levels, matrix, primaries, transfer = (int(getattr(context, name)) for name in COLOUR_FIELDS)
-    picture = context.codec.canonical_name, context.width, context.height, context.pix_fmt
-    aspect = Fraction(stream.sample_aspect_ratio or 1)
-    return VideoFormat(*picture, levels or 1, matrix, primaries, transfer, aspect)  # untagged means limited range
+    return VideoFormat(
+        codec=context.codec.canonical_name,
+        width=context.width,
+        height=context.height,
+        pix_fmt=context.pix_fmt,
+        color_range=int(context.color_range) or 1,  # untagged means limited range
+        colorspace=int(context.colorspace),
+        color_primaries=int(context.color_primaries),
+        color_trc=int(context.color_trc),
+        aspect=Fraction(stream.sample_aspect_ratio or 1),
+    )
 
-# %% ../../nbs/lib/media/index.ipynb #43587f98
+# %% ../../nbs/lib/media/index.ipynb #83742e2e
+def _cut_points(ranks: Array, fresh_start: Array) -> tuple[Array, Array]:
+    "Whether the file is closed before each packet, and whether that packet is clean. The file's end is both."
+    positions = np.arange(len(ranks))
+    closed = np.append(True, np.maximum.accumulate(ranks) == positions)
+    clean = np.append(fresh_start & closed[:-1] & (ranks == positions), True)
+    return closed, clean
+
+# %% ../../nbs/lib/media/index.ipynb #1c125185
 @dataclass(frozen=True, eq=False)
 class VideoIndex:
-    "An MP4 file's packets, in decode order."
+    "An MP4 file's packets, in the order in which they are stored."
 
     path: Path
     format: VideoFormat
-    extradata: bytes
+    extradata: bytes  # the file's own headers, which a decoder needs first
     has_audio: bool
-    stored_packets: int  # an edit list can hide whole GOPs, which FFmpeg then does not list
+    stored_packets: int  # an edit list, which trims a video without cutting it, can hide whole GOPs from FFmpeg
     announces_b_frames: bool
-    offsets: Array
-    sizes: Array
+    offsets: Array  # in bytes
+    sizes: Array  # in bytes
     ranks: Array
     keyframe: Array
     clean: Array  # one longer than the packets: the end of the file counts as clean
@@ -98,6 +113,7 @@ class VideoIndex:
 
     @functools.cached_property
     def seekable_ranks(self) -> Array:
+        "The ranks of the packets at which decoding may start."
         return self.ranks.take(self.seekable)
 
     @property
@@ -138,14 +154,15 @@ class VideoIndex:
         return self.extradata.hex() if self.format.codec == "ffv1" else ""
 
     def headers_of(self, packets: range) -> list[bytes]:
-        "The headers in force in a stretch of packets, in order."
+        "The headers in force in a run of packets, in order."
         first = bisect.bisect_right(self.header_changes, packets.start, key=itemgetter(0)) - 1
         stop = bisect.bisect_left(self.header_changes, packets.stop, key=itemgetter(0))
         return [headers for _, headers in self.header_changes[first:stop]]
 
     def on_grid(self, fps: Fraction) -> bool:
         "Whether frame n is shown at exactly n / fps, and the last one for a full frame."
-        error = np.append(self.times, self.duration) - np.arange(len(self) + 1) / float(fps)
+        grid = np.arange(len(self) + 1) / float(fps)
+        error = np.append(self.times, self.duration) - grid
         return bool(np.abs(error).max() < 1e-6)
 
     def read(self, packets: Iterable[int]) -> Iterator[tuple[int, bytes]]:
@@ -157,14 +174,25 @@ class VideoIndex:
                 yield packet, self.missing_headers.get(packet, b"") + data
 
 
-PacketRun = tuple[VideoIndex, range]  # some packets of a file
+PacketRun = tuple[VideoIndex, range]  # consecutive packets of one file
 
-# %% ../../nbs/lib/media/index.ipynb #7ee77105
-def _scan(stream: VideoStream, codec: str, extradata: bytes) -> tuple[Array, dict[int, bytes], list[tuple[int, bytes]]]:
-    "A row of facts per packet, the headers that keyframes lack, and where the headers change."
+# %% ../../nbs/lib/media/index.ipynb #32183a55
+@dataclass(frozen=True)
+class _Packets:
+    "What a file says about its packets."
+
+    rows: Array  # offset, size, time, duration; is it hidden, a keyframe, a fresh start, seekable
+    missing_headers: dict[int, bytes]
+    header_changes: list[tuple[int, bytes]]
+
+# %% ../../nbs/lib/media/index.ipynb #c0c5d733
+def _scan(stream: VideoStream, codec: str, extradata: bytes) -> _Packets:
+    "Read every packet, and look into the keyframes."
     rows: list[tuple[int | None, ...]] = []
-    missing, prefix, in_force = {}, length_size(codec, extradata), stored_headers(codec, extradata)
-    changes = [(0, in_force)]
+    prefix = length_size(codec, extradata)
+    in_force = stored_headers(codec, extradata)
+    missing_headers = {}
+    header_changes = [(0, in_force)]
     assert isinstance(stream.container, av.container.InputContainer)
     for packet in stream.container.demux(stream):
         if not packet.size or packet.is_corrupt:  # the end, or a packet that the file cuts short
@@ -174,78 +202,81 @@ def _scan(stream: VideoStream, codec: str, extradata: bytes) -> tuple[Array, dic
             stop_if_asked()
             if packet.has_sidedata("new_extradata"):
                 in_force = stored_headers(codec, bytes(packet.get_sidedata("new_extradata")))
-            found = inspect_keyframe(codec, memoryview(packet), prefix)
-            fresh, seekable, in_force = found.fresh_start, found.seekable, found.headers or in_force
-            if in_force and not found.headers:
-                missing[len(rows)] = in_force
-            if in_force != changes[-1][1]:
-                changes.append((len(rows), in_force))
-        rows.append(
-            (packet.pos, packet.size, packet.pts, packet.duration or 0, packet.is_discard, key, fresh, seekable)
-        )
-    return np.array(rows, np.int64).reshape(-1, 8), missing, changes
+            keyframe = inspect_keyframe(codec, memoryview(packet), prefix)
+            fresh, seekable = keyframe.fresh_start, keyframe.seekable
+            if keyframe.headers:
+                in_force = keyframe.headers
+            elif in_force:
+                missing_headers[len(rows)] = in_force
+            if in_force != header_changes[-1][1]:
+                header_changes.append((len(rows), in_force))
+        duration = packet.duration or 0
+        rows.append((packet.pos, packet.size, packet.pts, duration, packet.is_discard, key, fresh, seekable))
+    return _Packets(np.array(rows, np.int64).reshape(-1, 8), missing_headers, header_changes)
 
-
-def _listed(stream: VideoStream, file_size: int) -> Array | None:
-    "The rows of `_scan` for AV1, from the file's own table. It is never reordered, so its packets can stay unread."
+# %% ../../nbs/lib/media/index.ipynb #17038ff6
+def _listed(stream: VideoStream, file_size: int) -> _Packets | None:
+    "The packets of an AV1 file from its own table, or None if the table is unusual."
     facts = map(attrgetter("pos", "size", "timestamp", "is_discard", "is_keyframe"), stream.index_entries)
-    offsets, sizes, times, hidden, key = np.fromiter(chain.from_iterable(facts), np.int64).reshape(-1, 5).T
+    table = np.fromiter(chain.from_iterable(facts), np.int64).reshape(-1, 5)
+    offsets, sizes, times, hidden, key = table.T
     if not len(times) or len(times) != stream.frames or hidden.any() or (offsets + sizes).max() > file_size:
         return None
     assert isinstance(stream.container, av.container.InputContainer)
     stream.container.seek(int(times[-1]), stream=stream)  # the table lacks the last frame's duration
-    tail = [(packet.pts, packet.duration or 0) for packet in stream.container.demux(stream) if packet.size]
-    if not tail or tail[-1][0] != times[-1] or not sizes.all():
+    tail = [packet for packet in stream.container.demux(stream) if packet.size]
+    if not tail or tail[-1].pts != times[-1] or not sizes.all():
         stream.container.seek(int(times[0]), stream=stream)
         return None
-    return np.stack([offsets, sizes, times, np.append(np.diff(times), tail[-1][1]), hidden, key, key, key], axis=1)
+    durations = np.append(np.diff(times), tail[-1].duration or 0)
+    rows = np.stack([offsets, sizes, times, durations, hidden, key, key, key], axis=1)
+    return _Packets(rows, missing_headers={}, header_changes=[(0, b"")])
 
-# %% ../../nbs/lib/media/index.ipynb #74128727
-@functools.lru_cache(maxsize=256)
-def _build_index(path: Path, stamp: tuple[int, int]) -> VideoIndex:
-    with open_video(path) as stream, reading(path, av.FFmpegError, IndexError, TypeError):
-        video_format, extradata = stream_format(stream), stream.codec_context.extradata or b""
-        listed = _listed(stream, stamp[0]) if video_format.codec == "av1" else None
-        if listed is None:
-            rows, missing, changes = _scan(stream, video_format.codec, extradata)
-        else:
-            rows, missing, changes = listed, {}, [(0, b"")]
-        has_audio, tick = bool(stream.container.streams.audio), float(stream.time_base or 0)
-        promised, stored, announces_b_frames = (
-            len(stream.index_entries),
-            stream.frames,
-            stream.codec_context.has_b_frames,
-        )
-    offsets, sizes, pts, durations = rows.T[:4]
-    hidden, keyframe, fresh, seekable = rows.T[4:].astype(bool)
-    if len(rows) < promised or hidden.all():
-        raise DamagedError("truncated-video", path, f"the file is cut short: it holds {len(rows)} of {promised} frames")
-    order = np.argsort(pts, kind="stable")
-    ranks, shown, position = np.argsort(order), order[~hidden[order]], np.arange(len(rows))
-    closed = np.append(True, np.maximum.accumulate(ranks) == position)
-    clean = np.append(fresh & closed[:-1] & (ranks == position), True)
-    times = pts[shown] * tick
-    duration = times[-1] - times[0] + (durations[-1] * tick)
+# %% ../../nbs/lib/media/index.ipynb #7fddd1bb
+def _index_of(path: Path, stream: VideoStream, video_format: VideoFormat, packets: _Packets) -> VideoIndex:
+    offsets, sizes, ticks, durations = packets.rows.T[:4]
+    hidden, keyframe, fresh_start, seekable = packets.rows.T[4:].astype(bool)
+    found, promised = len(sizes), len(stream.index_entries)
+    if found < promised or hidden.all():
+        raise DamagedError("truncated-video", path, f"the file is cut short: it holds {found} of {promised} frames")
+    by_time = np.argsort(ticks, kind="stable")
+    ranks = np.argsort(by_time)
+    shown = by_time[~hidden[by_time]]
+    closed, clean = _cut_points(ranks, fresh_start)
+    seekable[0] = True
+    seconds_per_tick = float(stream.time_base or 0)
+    times = ticks[shown] * seconds_per_tick
     return VideoIndex(
         path=path,
         format=video_format,
-        extradata=extradata,
-        has_audio=has_audio,
-        stored_packets=stored,
-        announces_b_frames=announces_b_frames,
+        extradata=stream.codec_context.extradata or b"",
+        has_audio=bool(stream.container.streams.audio),
+        stored_packets=stream.frames,
+        announces_b_frames=stream.codec_context.has_b_frames,
         offsets=offsets.copy(),
         sizes=sizes.copy(),
         ranks=ranks,
         keyframe=keyframe,
         clean=clean,
         closed=closed,
-        seekable=np.flatnonzero(seekable | (position == 0)),
-        missing_headers=missing,
-        header_changes=changes,
+        seekable=np.flatnonzero(seekable),
+        missing_headers=packets.missing_headers,
+        header_changes=packets.header_changes,
         packet_of=shown,
         times=times,
-        duration=duration,
+        duration=times[-1] - times[0] + durations[-1] * seconds_per_tick,
     )
+
+# %% ../../nbs/lib/media/index.ipynb #10aa167d
+@functools.lru_cache(maxsize=256)
+def _build_index(path: Path, stamp: tuple[int, int]) -> VideoIndex:
+    with open_video(path) as stream:
+        with reading(path, av.FFmpegError, IndexError, TypeError):
+            video_format = stream_format(stream)
+            packets = _listed(stream, stamp[0]) if video_format.codec == "av1" else None
+            if packets is None:
+                packets = _scan(stream, video_format.codec, stream.codec_context.extradata or b"")
+        return _index_of(path, stream, video_format, packets)
 
 
 def index_video(path: Path) -> VideoIndex:

@@ -16,7 +16,7 @@ from .ranges import Array
 
 _SPARE_ARRAYS, _SPARE_BYTES = 4, 256 * 2**20  # of each size, whichever is more
 
-# %% ../../nbs/lib/media/memory.ipynb #ac4c1524
+# %% ../../nbs/lib/media/memory.ipynb #38f8552a
 class Recycler:
     "Hands out arrays that share their memory with no living array."
 
@@ -27,6 +27,7 @@ class Recycler:
         return Recycler, ()
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> Array:
+        "Like `np.empty`."
         size = math.prod(shape) * np.dtype(dtype).itemsize
         try:
             memory = self._free[size].pop()
@@ -37,5 +38,6 @@ class Recycler:
         return lent.reshape(shape)
 
     def _take_back(self, memory: Array) -> None:
-        if len(free := self._free[len(memory)]) < max(_SPARE_ARRAYS, _SPARE_BYTES // len(memory)):
+        free = self._free[len(memory)]
+        if len(free) < max(_SPARE_ARRAYS, _SPARE_BYTES // len(memory)):
             free.append(memory)

@@ -22,18 +22,31 @@ _IDENTITY = struct.pack(">9i", 0x10000, 0, 0, 0, 0x10000, 0, 0, 0, 0x40000000)
 _IN_BAND_NAMES = {b"hvc1": b"hev1"}  # hvc1 promises that no packet carries headers
 _CHANGING_NAMES = {b"avc1": b"avc3"}  # avc1 promises that the file's own headers hold for every packet
 
-# %% ../../nbs/lib/media/mp4.ipynb #341d51db
-def _boxes(file: BinaryIO, within: range, path: str) -> Iterator[range]:
-    "Where the bodies of the boxes at a path such as `moov/trak` lie."
-    name, _, rest = path.partition("/")
+# %% ../../nbs/lib/media/mp4.ipynb #32d1277c
+def _children(file: BinaryIO, within: range) -> Iterator[tuple[bytes, range]]:
+    "The name of each box in some bytes of a file, and where its body lies."
     at = within.start
     while at + 8 <= within.stop:
         file.seek(at)
-        size, kind = struct.unpack(">I4s", file.read(8))
-        size = struct.unpack(">Q", file.read(8))[0] if size == 1 else size or within.stop - at
-        body, at = range(file.tell(), min(at + size, within.stop)), at + max(size, 8)
-        if kind == name.encode():
-            yield from _boxes(file, body, rest) if rest else [body]
+        size, name = struct.unpack(">I4s", file.read(8))
+        if size == 1:  # the real size follows, in eight bytes
+            [size] = struct.unpack(">Q", file.read(8))
+        elif size == 0:  # the box runs to the end
+            size = within.stop - at
+        yield name, range(file.tell(), min(at + size, within.stop))
+        at += max(size, 8)
+
+# %% ../../nbs/lib/media/mp4.ipynb #e264c1b7
+def _boxes(file: BinaryIO, within: range, path: str) -> Iterator[range]:
+    "Where the bodies of the boxes at a path such as `moov/trak` lie."
+    first, _, rest = path.partition("/")
+    for name, body in _children(file, within):
+        if name != first.encode():
+            continue
+        if rest:
+            yield from _boxes(file, body, rest)
+        else:
+            yield body
 
 
 def _body(file: BinaryIO, within: range, path: str) -> bytes:
@@ -48,14 +61,15 @@ def _video_track(path: Path) -> Iterator[tuple[BinaryIO, range]]:
         tracks = _boxes(file, range(path.stat().st_size), "moov/trak")
         yield file, next(track for track in tracks if _body(file, track, "mdia/hdlr")[8:12] == b"vide")
 
-
+# %% ../../nbs/lib/media/mp4.ipynb #042bea3c
 def frame_count(path: Path) -> int:
     "How many frames a file's own table lists; 0 if the file is too short to hold them."
     with _video_track(path) as (file, track):
         table = np.frombuffer(_body(file, track, "mdia/minf/stbl/stsz"), ">u4").astype(np.int64)
-        held = sum(map(len, _boxes(file, range(path.stat().st_size), "mdat")))
+        stored_bytes = sum(map(len, _boxes(file, range(path.stat().st_size), "mdat")))
     common_size, count = table[1:3].tolist()
-    return int(count) if held >= common_size * count + table[3:].sum() else 0
+    listed_bytes = common_size * count + table[3:].sum()
+    return int(count) if stored_bytes >= listed_bytes else 0
 
 
 def describe_track(path: Path) -> tuple[bytes, bytes]:
@@ -63,7 +77,9 @@ def describe_track(path: Path) -> tuple[bytes, bytes]:
     with _video_track(path) as (file, track):
         entries = _body(file, track, "mdia/minf/stbl/stsd")[8:]
         size, name = struct.unpack_from(">I4s", entries)
-        return _box(_IN_BAND_NAMES.get(name, name), entries[8:size]), _body(file, track, "tkhd")[-44:]
+        codec = _box(_IN_BAND_NAMES.get(name, name), entries[8:size])
+        geometry = _body(file, track, "tkhd")[-44:]
+    return codec, geometry
 
 # %% ../../nbs/lib/media/mp4.ipynb #11fda47f
 def _box(name: bytes, *parts: bytes) -> bytes:
@@ -74,8 +90,36 @@ def _table(name: bytes, rows: ArrayLike, front: bytes = b"") -> bytes:
     values = np.asarray(rows).astype(">u4")
     return _box(name, bytes(4), front, struct.pack(">I", len(values)), values.tobytes())
 
-# %% ../../nbs/lib/media/mp4.ipynb #fe19d55a
+# %% ../../nbs/lib/media/mp4.ipynb #236a5932
+def _packet_tables(sizes: Array, shown_as: Array, keyframe: Array, frame_ticks: int, delay: int) -> bytes:
+    "The tables of the packets' times, keyframes and sizes."
+    count = len(sizes)
+    tables = [_table(b"stts", [[count, frame_ticks]])]
+    if delay:
+        waits = (shown_as - np.arange(count) + delay) * frame_ticks
+        tables.append(_table(b"ctts", np.stack([np.ones(count, np.int64), waits], axis=1)))
+    tables.append(_table(b"stss", np.flatnonzero(keyframe) + 1))
+    tables.append(_table(b"stsc", [[1, count, 1]]))  # all packets are one chunk
+    tables.append(_table(b"stsz", sizes, front=bytes(4)))
+    return b"".join(tables)
+
+# %% ../../nbs/lib/media/mp4.ipynb #513a7390
+def _movie_box(tables: bytes, geometry: bytes, clock: int, duration: int, lead: int) -> bytes:
+    "The `moov` box of one video track. `clock` is ticks per second, and the other times are in ticks."
+    times = struct.pack(">B3xQQIQ", 1, 0, 0, clock, duration)  # version 1, with no dates
+    movie_header = _box(b"mvhd", times, struct.pack(">IH10x", 0x10000, 0x100), _IDENTITY, struct.pack(">24xI", 2))
+    track_header = _box(b"tkhd", struct.pack(">B2xBQQI4xQ16x", 1, 3, 0, 0, 1, duration), geometry)
+    edit_list = _box(b"edts", _box(b"elst", struct.pack(">B3xIQqI", 1, 1, duration, lead, 0x10000)))
+    media_header = _box(b"mdhd", times, b"\x55\xc4\0\0")  # no language
+    handler = _box(b"hdlr", bytes(8), b"vide", bytes(12), b"VideoHandler\0")
+    video_header = _box(b"vmhd", struct.pack(">I8x", 1))
+    self_contained = _box(b"dinf", _box(b"dref", struct.pack(">II", 0, 1), _box(b"url ", struct.pack(">I", 1))))
+    media = _box(b"mdia", media_header, handler, _box(b"minf", video_header, self_contained, _box(b"stbl", tables)))
+    return _box(b"moov", movie_header, _box(b"trak", track_header, edit_list, media))
+
+# %% ../../nbs/lib/media/mp4.ipynb #ac191def
 def mp4_header(
+    *,
     template: Path,
     turned_like: Path,
     sizes: Array,
@@ -90,30 +134,17 @@ def mp4_header(
     if headers_change:
         name = codec[4:8]
         codec = _box(_CHANGING_NAMES.get(name, name), codec[8:])
-    geometry = describe_track(turned_like)[1][:36] + geometry[36:]
-    clock, count = timescale(fps), len(sizes)
-    tick = int(clock / fps)
-    times = struct.pack(">B3xQQIQ", 1, 0, 0, clock, count * tick)  # version 1, no dates, the clock, the duration
-    offsets = (shown_as - np.arange(count) + delay) * tick
-    tables = [
-        _box(b"stsd", struct.pack(">II", 0, 1), codec),
-        _table(b"stts", [[count, tick]]),
-        _table(b"ctts", np.stack([np.ones(count, np.int64), offsets], axis=1)) if delay else b"",
-        _table(b"stss", np.flatnonzero(keyframe) + 1),
-        _table(b"stsc", [[1, count, 1]]),  # all packets are one chunk
-        _table(b"stsz", sizes, front=bytes(4)),
-    ]
-    track_header = _box(b"tkhd", struct.pack(">B2xBQQI4xQ16x", 1, 3, 0, 0, 1, count * tick), geometry)
-    edit = _box(b"edts", _box(b"elst", struct.pack(">B3xIQqI", 1, 1, count * tick, delay * tick, 0x10000)))
-    media = _box(b"mdhd", times, b"\x55\xc4\0\0") + _box(b"hdlr", bytes(8), b"vide", bytes(12), b"VideoHandler\0")
-    self_contained = _box(b"dinf", _box(b"dref", struct.pack(">II", 0, 1), _box(b"url ", struct.pack(">I", 1))))
-    video = _box(b"vmhd", struct.pack(">I8x", 1)) + self_contained
-    movie = _box(b"mvhd", times, struct.pack(">IH10x", 0x10000, 0x100), _IDENTITY, struct.pack(">24xI", 2))
+    rotation = describe_track(turned_like)[1][:36]
+    geometry = rotation + geometry[36:]
+    clock = timescale(fps)
+    frame_ticks = int(clock / fps)
+    tables = _box(b"stsd", struct.pack(">II", 0, 1), codec)
+    tables += _packet_tables(sizes, shown_as, keyframe, frame_ticks, delay)
+    start_of_packets = struct.pack(">I4sQ", 1, b"mdat", 16 + int(sizes.sum()))
 
     def header(first_packet: int) -> bytes:
-        samples = _box(b"stbl", *tables, _table(b"stco", [first_packet]))
-        track = _box(b"trak", track_header, edit, _box(b"mdia", media, _box(b"minf", video, samples)))
-        packets = struct.pack(">I4sQ", 1, b"mdat", 16 + int(sizes.sum()))
-        return _box(b"ftyp", b"isom\0\0\2\0isomiso2mp41") + _box(b"moov", movie, track) + packets
+        all_tables = tables + _table(b"stco", [first_packet])
+        movie = _movie_box(all_tables, geometry, clock, duration=len(sizes) * frame_ticks, lead=delay * frame_ticks)
+        return _box(b"ftyp", b"isom\0\0\2\0isomiso2mp41") + movie + start_of_packets
 
     return header(len(header(0)))

@@ -21,7 +21,21 @@ _CODEC_NAMES = {
 }
 MAX_SIDE = 8192
 
-# %% ../../nbs/lib/media/pixel_options.ipynb #791d996c
+# %% ../../nbs/lib/media/pixel_options.ipynb #b78e7596
+def _codec_named(text: str) -> str:
+    name = text.strip().lower().replace(".", "").removeprefix("lib")
+    codec = _CODEC_NAMES.get(name, text)
+    refuse_unknown([codec], _CODEC_NAMES.values(), "codec")
+    return codec
+
+# %% ../../nbs/lib/media/pixel_options.ipynb #3088601a
+def _make_encodable(format: VideoFormat) -> VideoFormat:
+    "H.264 and HEVC have no 4:2:0 at an odd size."
+    if (format.height % 2 or format.width % 2) and format.codec in ("h264", "hevc"):
+        return replace(format, pix_fmt=format.pix_fmt.replace("420", "444").replace("422", "444"))
+    return format
+
+# %% ../../nbs/lib/media/pixel_options.ipynb #d6763fc7
 @dataclass(frozen=True)
 class PixelOptions:
     "What is asked of the pictures in a written dataset."
@@ -34,10 +48,10 @@ class PixelOptions:
     def checked(
         cls, reencode: bool, codec: str | None, preset: str | int | None, crf: int | None, gop: int | None
     ) -> "PixelOptions":
+        "The options from a user's arguments. Raises if one of them is wrong."
         if codec is not None:
-            name = codec.strip().lower().replace(".", "").removeprefix("lib")
-            refuse_unknown([codec := _CODEC_NAMES.get(name, codec)], _CODEC_NAMES.values(), "codec")
-        if not (crf is None or 0 <= crf <= 63):
+            codec = _codec_named(codec)
+        if crf is not None and not 0 <= crf <= 63:
             raise ParameterError("crf must be from 0 to 63.")
         given = {"preset": preset, "crf": crf, "g": gop}
         tuning = tuple((name, str(value).strip().lower()) for name, value in given.items() if value is not None)
@@ -45,7 +59,7 @@ class PixelOptions:
 
     def image_format(self, height: int, width: int) -> VideoFormat:
         "The video for a camera that is stored as images."
-        return _encodable(VideoFormat(self.codec or "h264", width, height))
+        return _make_encodable(VideoFormat(self.codec or "h264", width, height))
 
     def new_format(self, stored: VideoFormat, height: int, width: int) -> VideoFormat:
         "The video for pictures of this size that come from a `stored` one."
@@ -54,11 +68,4 @@ class PixelOptions:
         if self.codec and not as_asked and not stored.pix_fmt.startswith("gray1"):
             # Plain 8-bit 4:2:0 in limited range, which every decoder takes. Matrix 0 would mean RGB.
             new = replace(new, codec=self.codec, pix_fmt="yuv420p", color_range=1, colorspace=stored.colorspace or 2)
-        return stored if new == stored else _encodable(new)
-
-
-def _encodable(format: VideoFormat) -> VideoFormat:
-    "H.264 and HEVC have no 4:2:0 at an odd size."
-    if (format.height % 2 or format.width % 2) and format.codec in ("h264", "hevc"):
-        return replace(format, pix_fmt=format.pix_fmt.replace("420", "444").replace("422", "444"))
-    return format
+        return stored if new == stored else _make_encodable(new)

@@ -14,33 +14,37 @@ Array = NDArray[Any]
 Ranges = tuple[range, ...]
 Item = TypeVar("Item")
 
-# %% ../../nbs/lib/media/ranges.ipynb #cc8644ec
+# %% ../../nbs/lib/media/ranges.ipynb #6f39905e
 def runs(numbers: ArrayLike, step: int = 1) -> Ranges:
     "The numbers as ranges that advance by `step`."
     values = np.asarray(numbers, np.int64)
     if not len(values):
         return ()
     breaks = np.flatnonzero(np.diff(values) != step) + 1
-    firsts, lasts = values[np.r_[0, breaks]].tolist(), values[np.r_[breaks - 1, -1]].tolist()
+    firsts = values[np.r_[0, breaks]].tolist()
+    lasts = values[np.r_[breaks - 1, -1]].tolist()
     return tuple(range(first, last + 1, step) for first, last in zip(firsts, lasts, strict=True))
 
-
+# %% ../../nbs/lib/media/ranges.ipynb #b62e3920
 def compress(numbers: ArrayLike) -> Ranges:
     "The numbers as few ranges, which advance by the smallest step among them."
     steps: Array = np.diff(np.asarray(numbers, np.int64))
-    return runs(numbers, max(1, int(steps.min())) if len(steps) else 1)
+    smallest = int(steps.min()) if len(steps) else 1
+    return runs(numbers, max(1, smallest))
 
 
 def expand(ranges: Ranges) -> Array:
-    "The numbers again."
+    "The numbers of some ranges, as one array."
     return np.concatenate([np.arange(0), *(np.arange(run.start, run.stop, run.step) for run in ranges)])
 
-
+# %% ../../nbs/lib/media/ranges.ipynb #726aae7d
 def pick(ranges: Ranges, positions: ArrayLike) -> Ranges:
     "The numbers at some positions."
-    if len(ranges) == 1 and len(at := np.asarray(positions)) == 1:  # as for each sample of a training run
-        return (range(number := ranges[0][at[0]], number + 1),)
-    return compress(expand(ranges)[np.asarray(positions)])
+    at = np.asarray(positions)
+    if len(ranges) == 1 and len(at) == 1:  # as for each sample of a training run
+        number = ranges[0][at[0]]
+        return (range(number, number + 1),)
+    return compress(expand(ranges)[at])
 
 
 def spread(count: int, most: int) -> Array:

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 import av
@@ -30,90 +30,121 @@ def stands_alone(index: VideoIndex, frames: range) -> bool:
         return False
     return bool(index.clean[frames.start] and index.clean[frames.stop])
 
-# %% ../../nbs/lib/media/splice.ipynb #cdfe3d0f
+# %% ../../nbs/lib/media/splice.ipynb #3bd783e3
 def _end_without_hidden_pictures(index: VideoIndex, stop: int) -> int:
     keyframe = int(index.seekable[index.seekable.searchsorted(stop, "right") - 1])
     if index.clean[stop] or stop == keyframe + 1:  # a keyframe hides nothing, so lerobot's GOP of 2 is never read
         return stop
-    end, hidden = keyframe + 1, 0
+    end = keyframe + 1
+    hidden = 0
     for packet, data in index.read(range(keyframe + 1, stop)):
         hidden += av1_pictures(data) - 1
         if hidden == 0:
             end = packet + 1
     return end
 
+# %% ../../nbs/lib/media/splice.ipynb #ba3b9212
+def _can_be_spliced(index: VideoIndex, frames: Array) -> bool:
+    if index.format.codec not in ("h264", "av1") or not index.copyable:
+        return False
+    first_keyframe = index.seekable[index.seekable <= frames[0]][-1]
+    span = slice(first_keyframe, frames[-1] + 1)
+    return np.array_equal(index.keyframe[span], index.clean[span])
+
 
 def copy_mask(index: VideoIndex, frames: Array) -> Array:
     "Which of `frames` can be copied as packets."
     copied = np.zeros(len(frames), bool)
-    span = slice(index.seekable[index.seekable <= frames[0]][-1], frames[-1] + 1)
-    all_clean = np.array_equal(index.keyframe[span], index.clean[span])
-    if not (index.format.codec in ("h264", "av1") and index.copyable and all_clean):
+    if not _can_be_spliced(index, frames):
         return copied
-    starts, ends, at = np.flatnonzero(index.clean), np.flatnonzero(index.closed), 0
+    starts, ends = np.flatnonzero(index.clean), np.flatnonzero(index.closed)
+    at = 0
     for run in runs(frames):
-        first = starts[np.searchsorted(starts, run.start)]
-        last = ends[np.searchsorted(ends, run.stop, "right") - 1]
-        if first < last and index.format.codec == "av1":
-            last = _end_without_hidden_pictures(index, last)
-        if first < last:
-            copied[at + first - run.start : at + last - run.start] = True
+        start = starts[np.searchsorted(starts, run.start)]
+        stop = ends[np.searchsorted(ends, run.stop, "right") - 1]
+        if start < stop and index.format.codec == "av1":
+            stop = _end_without_hidden_pictures(index, stop)
+        if start < stop:
+            copied[at + start - run.start : at + stop - run.start] = True
         at += len(run)
     return copied
 
-# %% ../../nbs/lib/media/splice.ipynb #ba3b9212
+# %% ../../nbs/lib/media/splice.ipynb #39447d45
+def _pieces(frames: Array, copied: Array) -> list[range]:
+    "The output's frames, split where copying starts, ends or jumps."
+    switches = copied[1:] != copied[:-1]
+    jumps = copied[1:] & (np.diff(frames) != 1)
+    edges = [0, *(np.flatnonzero(switches | jumps) + 1).tolist(), len(copied)]
+    return [range(start, stop) for start, stop in pairwise(edges)]
+
+# %% ../../nbs/lib/media/splice.ipynb #2c2e4f1f
 @dataclass(frozen=True)
-class _Splice:
+class _Request:
+    "The clip that is asked for."
+
     source: VideoIndex
     frames: Array
     target: VideoFormat
     fps: Fraction
     lossless: bool
 
-    def pieces(self, copied: Array) -> list[range]:
-        "The output as stretches that are each copied in one go, or encoded in one go."
-        jumps = copied[1:] & (np.diff(self.frames) != 1)
-        edges = [0, *(np.flatnonzero((copied[1:] != copied[:-1]) | jumps) + 1).tolist(), len(copied)]
-        return list(map(range, edges, edges[1:]))
+    @property
+    def changes_pixels(self) -> bool:
+        "Whether the target differs from the source in more than its codec."
+        return replace(self.source.format, codec=self.target.codec) != self.target
 
-    def attempt(self, copied: Array, path: Path, scratch: Path) -> str | None:
-        "Write the clip and return what is wrong with it, if anything."
-        pieces = self.pieces(copied)
-        fingerprint = Fingerprinter(self.target.height, self.target.width)
-        checked = frames_to_check(pieces, copied)
-        expected: dict[int, Fingerprint] = {}
 
-        def frames_to_encode() -> Iterator[av.VideoFrame]:
-            wanted = np.union1d(np.flatnonzero(~copied), list(checked))
-            for position, frame in zip(wanted.tolist(), decode(self.source, self.frames[wanted]), strict=True):
-                if position in checked:
-                    expected[position] = fingerprint(frame)
-                if not copied[position]:
-                    yield frame
+def _encode_piece(request: _Request, frames: Iterator[av.VideoFrame], path: Path) -> VideoIndex:
+    # Keep a short GOP short: it was chosen to make random access fast in training.
+    gop = int(np.diff(request.source.seekable, append=len(request.source.ranks)).max())
+    if request.changes_pixels:
+        frames = converted(frames, request.target, "POINT" if request.lossless else "BICUBIC")
+    encode(frames, path, request.target, request.fps, piece_options(request.target.codec, gop, request.lossless))
+    return index_video(path)
 
-        pictures = frames_to_encode()
-        stretches = [self.stretch(piece, copied[piece.start], pictures, scratch) for piece in pieces]
-        next(pictures, None)  # runs on to the last fingerprint
-        join(stretches, path, self.fps, self.source, verify=False)
-        converted = replace(self.source.format, codec=self.target.codec) != self.target
-        exact = copied | (self.lossless and not converted)
-        copies = {piece: stretch for piece, stretch in zip(pieces, stretches, strict=True) if copied[piece.start]}
-        # Depth is resized by picking pixels, which block means cannot vouch for.
-        return find_fault(path, self.fps, exact, copies, {} if self.lossless and converted else expected, fingerprint)
+# %% ../../nbs/lib/media/splice.ipynb #7dc3e49b
+def _make_runs(
+    request: _Request, copied: Array, fingerprint: Fingerprinter, scratch: Path
+) -> tuple[dict[range, PacketRun], dict[int, Fingerprint]]:
+    "The packets of each piece, and the fingerprints that some frames of the output must have."
+    pieces = _pieces(request.frames, copied)
+    to_check = frames_to_check(pieces, copied)
+    expected = {}
 
-    def stretch(self, piece: range, copied: bool, pictures: Iterator[av.VideoFrame], scratch: Path) -> PacketRun:
-        if copied:
-            return self.source, range(self.frames[piece.start], self.frames[piece.start] + len(piece))
-        # Keep a short GOP short: it was chosen to make random access fast in training.
-        gop = int(np.diff(self.source.seekable, append=len(self.source.ranks)).max())
-        file = scratch / f"{piece.start}.mp4"
-        frames: Iterator[av.VideoFrame] = islice(pictures, len(piece))
-        if replace(self.source.format, codec=self.target.codec) != self.target:
-            frames = converted(frames, self.target, "POINT" if self.lossless else "BICUBIC")
-        encode(frames, file, self.target, self.fps, piece_options(self.target.codec, gop, self.lossless))
-        return index_video(file), range(len(piece))
+    def frames_to_encode() -> Iterator[av.VideoFrame]:
+        wanted = np.union1d(np.flatnonzero(~copied), list(to_check))
+        for position, frame in zip(wanted.tolist(), decode(request.source, request.frames[wanted]), strict=True):
+            if position in to_check:
+                expected[position] = fingerprint(frame)
+            if not copied[position]:
+                yield frame
 
-# %% ../../nbs/lib/media/splice.ipynb #2a65df4c
+    frames = frames_to_encode()
+    packet_runs = {}
+    for piece in pieces:
+        if copied[piece.start]:
+            first = request.frames[piece.start]
+            packet_runs[piece] = request.source, range(first, first + len(piece))
+        else:
+            encoded = _encode_piece(request, islice(frames, len(piece)), scratch / f"{piece.start}.mp4")
+            packet_runs[piece] = encoded, range(len(piece))
+    next(frames, None)  # runs on to the last fingerprint
+    return packet_runs, expected
+
+# %% ../../nbs/lib/media/splice.ipynb #c191db93
+def _write_clip(request: _Request, copied: Array, path: Path) -> str | None:
+    "Write the clip and return what is wrong with it, if anything."
+    fingerprint = Fingerprinter(request.target.height, request.target.width)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        packet_runs, expected = _make_runs(request, copied, fingerprint, Path(scratch))
+        join(list(packet_runs.values()), path, request.fps, request.source, verify=False)
+    if request.lossless and request.changes_pixels:
+        expected = {}  # depth is resized by picking pixels, which block means cannot vouch for
+    exact = copied | (request.lossless and not request.changes_pixels)
+    copies = {piece: run for piece, run in packet_runs.items() if copied[piece.start]}
+    return find_fault(path, request.fps, exact, copies, expected, fingerprint)
+
+# %% ../../nbs/lib/media/splice.ipynb #c6c700c5
 def splice(
     source: VideoIndex,
     frames: Array,
@@ -124,14 +155,18 @@ def splice(
     lossless: bool = False,
 ) -> tuple[int, str | None]:
     "Write `frames` as a verified clip. Returns how many were copied, and why copying was given up, if it was."
-    job = _Splice(source, frames, target or source.format, fps, lossless)
-    copied = copy_mask(source, frames) & (job.target == source.format and not reencode)
-    fault = None
-    for mask in [copied, np.zeros_like(copied)][: 1 + int(copied.any())]:
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            problem = job.attempt(mask, path, Path(scratch))
-        if problem is None:
-            return int(mask.sum()), fault
-        fault = problem
+    request = _Request(source=source, frames=frames, target=target or source.format, fps=fps, lossless=lossless)
+    copied = np.zeros(len(frames), bool)
+    if request.target == source.format and not reencode:
+        copied = copy_mask(source, frames)
+    fault = _write_clip(request, copied, path)
+    if fault is None:
+        return int(copied.sum()), None
+    path.unlink()
+    if copied.any():
+        second_fault = _write_clip(request, np.zeros_like(copied), path)
+        if second_fault is None:
+            return 0, fault
         path.unlink()
+        fault = second_fault
     raise OutputError(f"A clip from {source.path} failed verification even when re-encoded: {fault}.")

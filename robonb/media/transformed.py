@@ -21,14 +21,14 @@ from .transforms import Resize, Transform
 _BATCH = 8
 
 # %% ../../nbs/lib/media/transformed.ipynb #fdb6dee8
-def _on_planes(transform: Transform, frame: av.VideoFrame) -> av.VideoFrame | None:
+def _transform_planes(transform: Transform, frame: av.VideoFrame) -> av.VideoFrame | None:
     "The transformed frame in its own pixel format, if the transform can work on that."
     name = frame.format.name
     if name.startswith("gray") and transform.fits_depth:
         [codes] = transform(frame.to_ndarray()[None, ..., None])
         return av.VideoFrame.from_ndarray(np.ascontiguousarray(codes[..., 0]), name)
     for_colour = transform.at_half_size()
-    is_even = frame.height % 2 == frame.width % 2 == 0
+    is_even = frame.height % 2 == 0 and frame.width % 2 == 0
     if name not in ("yuv420p", "yuvj420p") or not (transform.fits_depth and for_colour and is_even):
         return None
     height, width = transform.size(frame.height, frame.width)
@@ -39,7 +39,7 @@ def _on_planes(transform: Transform, frame: av.VideoFrame) -> av.VideoFrame | No
         target[...] = change(source[None])[0]
     return result
 
-# %% ../../nbs/lib/media/transformed.ipynb #125b6ae5
+# %% ../../nbs/lib/media/transformed.ipynb #d2b54776
 @dataclass(frozen=True)
 class Transformed(FrameSource):
     "The frames of a source, each changed by a transform."
@@ -76,7 +76,7 @@ class Transformed(FrameSource):
     def ready(self, cache: Path) -> FrameSource:
         return replace(self, source=self.source.ready(cache))
 
-    def _changed(self, pictures: Array, size: Size | None) -> Iterator[Array]:
+    def _apply(self, pictures: Array, size: Size | None) -> Iterator[Array]:
         for first in range(0, len(pictures), _BATCH):
             for picture in self.transform(pictures[first : first + _BATCH]):
                 yield np.ascontiguousarray(resized(picture, size, self.blends))
@@ -84,12 +84,12 @@ class Transformed(FrameSource):
     def pictures(self, size: Size | None = None) -> Iterator[Array]:
         pictures = self.source.pictures()
         while batch := list(islice(pictures, _BATCH)):
-            yield from self._changed(np.stack(batch), size)
+            yield from self._apply(np.stack(batch), size)
 
     def read(self, size: Size | None = None, threads: int = 1) -> Array:
         if not len(self):
             return super().read(size)
-        return np.stack(list(self._changed(self.source.read(None, threads), size)))
+        return np.stack(list(self._apply(self.source.read(None, threads), size)))
 
     def native(self, threads: int = 1) -> Iterator[av.VideoFrame]:
         if not self.transform.fits_depth or self.video is None:
@@ -97,12 +97,13 @@ class Transformed(FrameSource):
             return
         converter = VideoReformatter()
         for frame in self.source.native(threads):
-            if (changed := _on_planes(self.transform, frame)) is None:
+            changed = _transform_planes(self.transform, frame)
+            if changed is None:
                 picture = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
-                changed = av.VideoFrame.from_ndarray(next(self._changed(picture[None], None)), "rgb24")
+                changed = av.VideoFrame.from_ndarray(next(self._apply(picture[None], None)), "rgb24")
             yield changed
 
-# %% ../../nbs/lib/media/transformed.ipynb #10b3eebd
+# %% ../../nbs/lib/media/transformed.ipynb #53c07185
 @dataclass(frozen=True)
 class Resized(Transformed):
     "The frames of a source at the `size` that a `Resize` gives them."
@@ -124,10 +125,12 @@ class Resized(Transformed):
             return
         converter = VideoReformatter()
         for frame in self.source.native(threads):
-            depth = None if self.blends else _on_planes(Resize(*self.size), frame)
-            yield depth or converter.reformat(frame, self.size[1], self.size[0], threads=1)
+            depth = None if self.blends else _transform_planes(Resize(*self.size), frame)
+            yield depth or converter.reformat(frame, height=self.size[0], width=self.size[1], threads=1)
 
 
 def transformed(source: FrameSource, transform: Transform, size: Size) -> FrameSource:
     "The source with a transform that gives pictures of this size."
-    return Resized(source, transform, size) if isinstance(transform, Resize) else Transformed(source, transform)
+    if isinstance(transform, Resize):
+        return Resized(source, transform, size)
+    return Transformed(source, transform)

@@ -19,14 +19,15 @@ from .ranges import Array
 
 AnyTransform = TypeVar("AnyTransform", bound="Transform")
 
-# %% ../../nbs/lib/media/transforms.ipynb #620c8c2a
+# %% ../../nbs/lib/media/transforms.ipynb #b6eb28d8
 @dataclass(frozen=True)
 class Transform:
     "A change to every picture of a camera."
 
-    fits_depth: ClassVar[bool] = True
+    fits_depth: ClassVar[bool] = True  # it only moves pixels about, so it suits any kind of plane
 
     def __call__(self, pictures: Array) -> Array:
+        "The changed pictures."
         raise NotImplementedError
 
     def size(self, height: int, width: int) -> Size:
@@ -37,8 +38,8 @@ class Transform:
         "The same change for the colour planes of a video, which have half the size; None if there is none."
         return self
 
-
-def _ready_made(kind: type[AnyTransform]) -> type[AnyTransform]:
+# %% ../../nbs/lib/media/transforms.ipynb #eb89cc08
+def _check_arguments(kind: type[AnyTransform]) -> type[AnyTransform]:
     "Makes a wrong call of a transform's class an error that shows the example in its docstring."
     make = kind.__init__
     make.__name__, make.__doc__ = kind.__name__, kind.__doc__
@@ -55,13 +56,23 @@ def _require_in_range(transform: Transform, lowest: int, *names: str) -> None:
                 f"The {name} of a {kind} is a whole number from {lowest} to {MAX_SIDE}, not {value!r}."
             )
 
-# %% ../../nbs/lib/media/transforms.ipynb #b592a088
-@_ready_made
+# %% ../../nbs/lib/media/transforms.ipynb #f2763c9d
+@_check_arguments
 @dataclass(frozen=True)
 class Crop(Transform):
-    """Keeps `height` x `width` pixels, from the corner at `top` and `left`.
+    """Keep a rectangle of each picture. Give it to `Dataset.map_frames`.
 
-    >>> rb.Crop(top=0, left=80, height=480, width=480)
+    The rectangle must lie inside the picture.
+
+    Args:
+        top: The first row to keep. Row 0 is at the top.
+        left: The first column to keep. Column 0 is at the left.
+        height: How many rows to keep.
+        width: How many columns to keep.
+
+    Example:
+        >>> rb.Crop(top=0, left=80, height=480, width=480)
+        >>> ds.map_frames(rb.Crop(0, 80, 480, 480), cameras="top")
     """
 
     top: int
@@ -83,15 +94,26 @@ class Crop(Transform):
 
     def at_half_size(self) -> "Crop | None":
         sides = self.top, self.left, self.height, self.width
-        return None if any(side % 2 for side in sides) else Crop(*(side // 2 for side in sides))
+        if any(side % 2 for side in sides):
+            return None
+        return Crop(*(side // 2 for side in sides))
 
-# %% ../../nbs/lib/media/transforms.ipynb #eb89cc08
-@_ready_made
+# %% ../../nbs/lib/media/transforms.ipynb #680423cd
+@_check_arguments
 @dataclass(frozen=True)
 class Resize(Transform):
-    """Resizes with a bilinear filter, and depth by the nearest pixel. With one side given, the proportions stay.
+    """Give each picture another size. Give it to `Dataset.map_frames`.
 
-    >>> rb.Resize(height=240, width=320)
+    Colour is resized with a bilinear filter, and depth by taking the nearest pixel. If only one side is given, the
+    other keeps the picture's proportions, and is rounded to the even number that codecs need.
+
+    Args:
+        height: The new height in pixels, or None to follow the width.
+        width: The new width in pixels, or None to follow the height.
+
+    Example:
+        >>> rb.Resize(height=240, width=320)
+        >>> ds.map_frames(rb.Resize(height=224))
     """
 
     height: int | None = None
@@ -109,16 +131,24 @@ class Resize(Transform):
     def size(self, height: int, width: int) -> Size:
         scale = self.height / height if self.height else (self.width or width) / width
         if scale != 1:  # to the even numbers that codecs need
-            height, width = max(2, 2 * round(height * scale / 2)), max(2, 2 * round(width * scale / 2))
+            height = max(2, 2 * round(height * scale / 2))
+            width = max(2, 2 * round(width * scale / 2))
         return self.height or height, self.width or width
 
-# %% ../../nbs/lib/media/transforms.ipynb #06dd7903
-@_ready_made
+# %% ../../nbs/lib/media/transforms.ipynb #229069ba
+@_check_arguments
 @dataclass(frozen=True)
 class Rotate(Transform):
-    """Turns counter-clockwise by 90, 180 or 270 degrees. Negative degrees turn clockwise.
+    """Turn each picture by quarter turns. Give it to `Dataset.map_frames`.
 
-    >>> rb.Rotate(90)
+    A turn by 90 or 270 degrees swaps the height and the width.
+
+    Args:
+        degrees: 90, 180 or 270 to turn counter-clockwise, or their negatives to turn clockwise.
+
+    Example:
+        >>> rb.Rotate(90)
+        >>> ds.map_frames(rb.Rotate(180), cameras="wrist")
     """
 
     degrees: int
@@ -133,13 +163,20 @@ class Rotate(Transform):
     def size(self, height: int, width: int) -> Size:
         return (width, height) if self.degrees % 180 else (height, width)
 
-
-@_ready_made
+# %% ../../nbs/lib/media/transforms.ipynb #01e05189
+@_check_arguments
 @dataclass(frozen=True)
 class Flip(Transform):
-    """Mirrors: `horizontal`, or 1, swaps left and right; `vertical`, or 0, swaps top and bottom.
+    """Mirror each picture. Give it to `Dataset.map_frames`.
 
-    >>> rb.Flip("vertical")
+    Only the pictures are mirrored. The states and the actions stay as they are.
+
+    Args:
+        axis: "horizontal" or 1 swaps left and right. "vertical" or 0 swaps top and bottom.
+
+    Example:
+        >>> rb.Flip("vertical")
+        >>> ds.map_frames(rb.Flip("horizontal"), cameras="front")
     """
 
     axis: str | int = "horizontal"
@@ -151,13 +188,17 @@ class Flip(Transform):
     def __call__(self, pictures: Array) -> Array:
         return np.flip(pictures, axis=2 if self.axis in ("horizontal", 1) else 1)
 
-
-@_ready_made
+# %% ../../nbs/lib/media/transforms.ipynb #11f5b7d9
+@_check_arguments
 @dataclass(frozen=True)
 class SwapRedBlue(Transform):
-    """Turns pictures that were recorded as BGR into RGB.
+    """Turn pictures that were recorded as BGR into RGB. Give it to `Dataset.map_frames`.
 
-    >>> ds.map_frames(rb.SwapRedBlue(), cameras="top")
+    OpenCV gives pictures as BGR. If they were stored like that, red things look blue. This transform takes no
+    arguments, and is for colour cameras only.
+
+    Example:
+        >>> ds.map_frames(rb.SwapRedBlue(), cameras="top")
     """
 
     fits_depth = False
@@ -165,7 +206,7 @@ class SwapRedBlue(Transform):
     def __call__(self, pictures: Array) -> Array:
         return pictures[..., ::-1]
 
-# %% ../../nbs/lib/media/transforms.ipynb #f2763c9d
+# %% ../../nbs/lib/media/transforms.ipynb #aac5bb13
 @dataclass(frozen=True)
 class UserFunction(Transform):
     "Any function of uint8 `[n, H, W, 3]`. Its results must have the size `result`, where that is known."
@@ -176,12 +217,13 @@ class UserFunction(Transform):
     fits_depth = False
 
     def __call__(self, pictures: Array) -> Array:
-        given = self.function(pictures.copy())
+        returned = self.function(pictures.copy())
         try:
-            made = np.asarray(given)
+            made = np.asarray(returned)
         except ValueError:
             raise ParameterError("A function for map_frames must give pictures that all have one size.") from None
-        wanted = (len(pictures), *(self.result or made.shape[1:3]), 3)
+        size = self.result or made.shape[1:3]
+        wanted = (len(pictures), *size, 3)
         if made.dtype != np.uint8 or made.shape != wanted or not made.size:
             raise ParameterError(
                 "A function for map_frames must give uint8 [n, H, W, 3], always of one size. "
@@ -196,10 +238,10 @@ class UserFunction(Transform):
         import cloudpickle  # unlike pickle, it takes a lambda
 
         try:
-            return _unpickled, (self.token, cloudpickle.dumps(self.function), self.result)
+            return _unpickle, (self.token, cloudpickle.dumps(self.function), self.result)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise ParameterError(f"The function of map_frames cannot go to another process: {error}.") from None
 
 
-def _unpickled(token: str, function: bytes, result: Size | None) -> UserFunction:
+def _unpickle(token: str, function: bytes, result: Size | None) -> UserFunction:
     return UserFunction(token, pickle.loads(function), result)

@@ -4,7 +4,6 @@
 __all__ = ['Fingerprint', 'Fingerprinter', 'frames_to_check', 'is_copy', 'find_fault']
 
 # %% ../../nbs/lib/media/verify.ipynb #d52471fe
-import functools
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -17,14 +16,14 @@ from av.video.reformatter import Interpolation, VideoReformatter
 
 from ..core.errors import DamagedError
 from .decode import decode, luma_of
-from .index import PacketRun, index_video
-from .join import stretch_bytes
+from .index import PacketRun, VideoIndex, index_video
+from .join import packet_bytes
 from .ranges import Array
 
 _AVERAGING = Interpolation.AREA | Interpolation.FULL_CHR_H_INT | Interpolation.ACCURATE_RND  # else 2 levels off
 _MEAN_LIMIT, _PEAK_LIMIT = 2.5, 45  # grey levels between block means: above coding noise, below a wrong picture
 
-# %% ../../nbs/lib/media/verify.ipynb #c6b531fa
+# %% ../../nbs/lib/media/verify.ipynb #c5c49286
 @dataclass(frozen=True)
 class Fingerprint:
     "Enough of a frame to recognise it, exactly or nearly."
@@ -37,30 +36,71 @@ class Fingerprinter:
     "Fingerprints frames as a grid of block means, one for each 8x8 pixels of a `height` x `width` picture."
 
     def __init__(self, height: int, width: int) -> None:
-        self.size, self.converter = (max(2, width // 8), max(2, height // 8)), VideoReformatter()
+        self.size = max(2, width // 8), max(2, height // 8)
+        self.converter = VideoReformatter()
 
     def __call__(self, frame: av.VideoFrame) -> Fingerprint:
         checksum = zlib.crc32(luma_of(frame).tobytes())
         small = self.converter.reformat(frame, *self.size, "rgb24", interpolation=_AVERAGING, threads=1)
         return Fingerprint(checksum, small.to_ndarray()[..., 1].astype(np.int16))
 
-
+# %% ../../nbs/lib/media/verify.ipynb #7d2ff312
 def frames_to_check(pieces: Iterable[range], copied: Array) -> set[int]:
-    "The output frames to decode, given the stretches that were each copied or encoded in one go."
-    return {frame for piece in pieces for frame in (*piece[:3], *([] if copied[piece.start] else piece[-1:]))}
+    "The output frames to decode, given the pieces that were each copied or encoded in one go."
+    frames: set[int] = set()
+    for piece in pieces:
+        frames.update(piece[:3])
+        if not copied[piece.start]:
+            frames.add(piece[-1])
+    return frames
 
-# %% ../../nbs/lib/media/verify.ipynb #4522aa80
-def _checksum(stretch: PacketRun) -> int:
-    return functools.reduce(lambda so_far, block: zlib.crc32(block, so_far), stretch_bytes(*stretch), 0)
+# %% ../../nbs/lib/media/verify.ipynb #718ab79f
+def _checksum(run: PacketRun) -> int:
+    checksum = 0
+    for block in packet_bytes(*run):
+        checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _frame_order(run: PacketRun) -> Array:
+    index, packets = run
+    return index.ranks[packets.start : packets.stop] - packets.start
 
 
 def is_copy(source: PacketRun, copy: PacketRun) -> bool:
-    "Whether two stretches hold the same packets, which show an unbroken run of frames in the same order."
-    first, second = (index.ranks[packets.start : packets.stop] - packets.start for index, packets in (source, copy))
-    is_whole = copy[0].clean[copy[1].start] and copy[0].closed[copy[1].stop]
-    return bool(is_whole and np.array_equal(first, second) and _checksum(source) == _checksum(copy))
+    "Whether two runs hold the same packets, which show an unbroken run of frames in the same order."
+    index, packets = copy
+    if not (index.clean[packets.start] and index.closed[packets.stop]):
+        return False
+    return np.array_equal(_frame_order(source), _frame_order(copy)) and _checksum(source) == _checksum(copy)
 
-# %% ../../nbs/lib/media/verify.ipynb #7d2ff312
+# %% ../../nbs/lib/media/verify.ipynb #64a8bfc0
+def _packet_fault(index: VideoIndex, length: int, fps: Fraction, copies: Mapping[range, PacketRun]) -> str | None:
+    if len(index) != length or not index.on_grid(fps):
+        return f"it holds {len(index)} frames for {length}, or they are off the time grid"
+    if not index.clean[0] or (index.keyframe != index.clean[:-1]).any() or index.missing_headers:
+        return "a keyframe cannot stand alone"
+    if not index.seeks_safely:
+        return index.seek_hazard
+    for piece, source in copies.items():
+        if not is_copy(source, (index, piece)):
+            return f"the packets from frame {piece.start} on differ from the source"
+    return None
+
+
+def _picture_fault(
+    index: VideoIndex, exact: Array, expected: Mapping[int, Fingerprint], fingerprint: Fingerprinter
+) -> str | None:
+    numbers = sorted(expected)
+    for number, frame in zip(numbers, decode(index, numbers), strict=True):
+        found, wanted = fingerprint(frame), expected[number]
+        difference = np.abs(found.blocks - wanted.blocks)
+        changed = exact[number] and found.checksum != wanted.checksum
+        if changed or difference.mean() > _MEAN_LIMIT or difference.max() > _PEAK_LIMIT:
+            return f"frame {number} differs from the source"
+    return None
+
+# %% ../../nbs/lib/media/verify.ipynb #0171d49b
 def find_fault(
     path: Path,
     fps: Fraction,
@@ -72,21 +112,6 @@ def find_fault(
     "What is wrong with a spliced clip, if anything. `exact` marks the frames that must be identical to the source."
     try:
         index = index_video(path)
-        if len(index) != len(exact) or not index.on_grid(fps):
-            return f"it holds {len(index)} frames for {len(exact)}, or they are off the time grid"
-        if not index.clean[0] or (index.keyframe != index.clean[:-1]).any() or index.missing_headers:
-            return "a keyframe cannot stand alone"
-        if not index.seeks_safely:
-            return index.seek_hazard
-        if altered := [piece for piece, source in copies.items() if not is_copy(source, (index, piece))]:
-            return f"the packets from frame {altered[0].start} on differ from the source"
-        numbers = sorted(expected)
-        for number, frame in zip(numbers, decode(index, numbers), strict=True):
-            found, wanted = fingerprint(frame), expected[number]
-            difference = np.abs(found.blocks - wanted.blocks)
-            changed = exact[number] and found.checksum != wanted.checksum
-            if changed or difference.mean() > _MEAN_LIMIT or difference.max() > _PEAK_LIMIT:
-                return f"frame {number} differs from the source"
+        return _packet_fault(index, len(exact), fps, copies) or _picture_fault(index, exact, expected, fingerprint)
     except DamagedError as error:
         return error.cause
-    return None

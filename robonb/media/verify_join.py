@@ -7,7 +7,7 @@ __all__ = ['find_join_fault']
 import os
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 
 import av
@@ -19,75 +19,84 @@ from ..core.storage import reading
 from .decode import decode, luma_of
 from .index import PacketRun, open_video
 
-# %% ../../nbs/lib/media/verify_join.ipynb #27da984b
-def _table_fault(path: Path, stretches: Sequence[PacketRun], firsts: Sequence[int], fps: Fraction) -> str | None:
+# %% ../../nbs/lib/media/verify_join.ipynb #8c7d85a6
+def _table_fault(path: Path, runs: Sequence[PacketRun], firsts: Sequence[int], fps: Fraction) -> str | None:
     with open_video(path, probe=False) as stream, reading(path), open(path, "rb", buffering=0) as file:
-        entries, tick = stream.index_entries, 1 / fps / (stream.time_base or 1)
-        if len(entries) != firsts[-1] or stream.duration != firsts[-1] * tick:
+        entries = stream.index_entries
+        frame_ticks = 1 / fps / (stream.time_base or 1)
+        if len(entries) != firsts[-1] or stream.duration != firsts[-1] * frame_ticks:
             return f"it holds {len(entries)} frames for {firsts[-1]}, or they are off the time grid"
-        for (index, packets), first in zip(stretches, firsts, strict=False):
+        for (index, packets), first in zip(runs, firsts, strict=False):
             if not (index.clean[packets.start] and index.closed[packets.stop] and entries[first].is_keyframe):
                 return f"the clip at frame {first} cannot stand alone"
             for packet, data in index.read([packets[0], packets[-1]]):
                 number = first + packet - packets.start
                 entry = entries[number]
-                is_on_time = entry.timestamp - entries[0].timestamp == number * tick and not entry.is_discard
+                is_on_time = entry.timestamp - entries[0].timestamp == number * frame_ticks and not entry.is_discard
                 if not is_on_time or os.pread(file.fileno(), entry.size, entry.pos) != data:
                     return f"packet {number} differs from the source"
     return None
 
-# %% ../../nbs/lib/media/verify_join.ipynb #6e1e190e
-def _opening(stretch: PacketRun, keyframe: int, first: int) -> range:
-    "The first few packets from a keyframe of a stretch, numbered as in a file where the stretch begins at `first`."
-    index, packets = stretch
+# %% ../../nbs/lib/media/verify_join.ipynb #5986559d
+def _first_packets(run: PacketRun, keyframe: int, first: int) -> range:
+    "The first few packets from a keyframe of a run, numbered as in a file where the run begins at `first`."
+    index, packets = run
     least = min(keyframe + 2, packets.stop)
     stop = least + int(index.closed[least:].argmax())
     return range(first + keyframe - packets.start, first + stop - packets.start)
 
 
-def _decoded(path: Path, runs: Sequence[range], fps: Fraction) -> Iterator[av.VideoFrame]:
-    "Runs of packets through one decoder, opened as any reader opens it."
+def _decode_from_file(path: Path, parts: Sequence[range], fps: Fraction) -> Iterator[av.VideoFrame]:
+    "Some packets through one decoder, which is opened as any reader opens it."
     with open_video(path) as stream, reading(path, av.FFmpegError):
         assert isinstance(stream.container, av.container.InputContainer)
         entries = stream.index_entries
-        wanted = {entries[number].pos for run in runs for number in run}
+        wanted = {entries[number].pos for number in chain(*parts)}
         stream.codec_context.thread_count = 1
-        stream.container.seek(int(runs[0].start / fps / (stream.time_base or 1)), stream=stream)
+        stream.container.seek(int(parts[0].start / fps / (stream.time_base or 1)), stream=stream)
         for packet in stream.container.demux(stream):
             stop_if_asked()
             if packet.pos in wanted:
                 yield from stream.decode(packet)
-            if packet.pos == entries[runs[-1][-1]].pos:
+            if packet.pos == entries[parts[-1][-1]].pos:
                 break
         yield from stream.decode(None)
 
-
+# %% ../../nbs/lib/media/verify_join.ipynb #c4c8775b
 def _joint_fault(path: Path, before: PacketRun, after: PacketRun, joint: int, fps: Fraction) -> str | None:
-    last_keyframe = int(np.flatnonzero(before[0].clean[: before[1].stop])[-1])
-    runs = [_opening(before, last_keyframe, joint - len(before[1])), _opening(after, after[1].start, joint)]
-    frames = list(_decoded(path, runs, fps))
-    if [round(frame.time * fps) for frame in frames] != [*runs[0], *runs[1]]:
+    old_index, old_packets = before
+    new_index, new_packets = after
+    last_keyframe = int(np.flatnonzero(old_index.clean[: old_packets.stop])[-1])
+    ending = _first_packets(before, last_keyframe, joint - len(old_packets))
+    opening = _first_packets(after, new_packets.start, joint)
+    frames = list(_decode_from_file(path, [ending, opening], fps))
+    if [round(frame.time * fps) for frame in frames] != [*ending, *opening]:
         return f"a decoder loses frames where two clips meet at frame {joint}"
-    [source] = decode(after[0], [after[1].start + len(runs[1]) - 1])
+    [source] = decode(new_index, [new_packets.start + len(opening) - 1])
     if not np.array_equal(luma_of(frames[-1]), luma_of(source)):
-        return f"frame {runs[1][-1]} differs from the source"
+        return f"frame {opening[-1]} differs from the source"
     return None
 
-# %% ../../nbs/lib/media/verify_join.ipynb #f802f0df
-def find_join_fault(path: Path, stretches: Sequence[PacketRun], fps: Fraction) -> str | None:
-    "What is wrong with a file that should hold these stretches, if anything."
-    firsts = list(accumulate((len(packets) for _, packets in stretches), initial=0))
-    joints: dict[object, int] = {}
-    for at, ((index, packets), (next_index, next_packets)) in enumerate(pairwise(stretches)):
+# %% ../../nbs/lib/media/verify_join.ipynb #5ec9148b
+def _encoder_changes(runs: Sequence[PacketRun]) -> list[int]:
+    "For each kind of change from one encoder to another, the first run after which it happens."
+    first_of_kind: dict[object, int] = {}
+    for at, ((index, packets), (next_index, next_packets)) in enumerate(pairwise(runs)):
         before = index.headers_of(packets)[-1] or index.extradata, index.delay
         after = next_index.headers_of(next_packets)[0] or next_index.extradata, next_index.delay
         if before != after:
-            joints.setdefault((before, after), at)
+            first_of_kind.setdefault((before, after), at)
+    return list(first_of_kind.values())
+
+
+def find_join_fault(path: Path, runs: Sequence[PacketRun], fps: Fraction) -> str | None:
+    "What is wrong with a file that should hold these runs of packets, if anything."
+    firsts = list(accumulate((len(packets) for _, packets in runs), initial=0))
     try:
-        if fault := _table_fault(path, stretches, firsts, fps):
+        if fault := _table_fault(path, runs, firsts, fps):
             return fault
-        for at in joints.values():
-            if fault := _joint_fault(path, stretches[at], stretches[at + 1], firsts[at + 1], fps):
+        for at in _encoder_changes(runs):
+            if fault := _joint_fault(path, runs[at], runs[at + 1], firsts[at + 1], fps):
                 return fault
     except DamagedError as error:
         return error.cause

@@ -25,7 +25,7 @@ from robonb.demo.numbered import numbered_dataset, write_numbered_video
 from robonb.media.decode import decode
 from robonb.media.encode import encode, piece_options
 from robonb.media.index import VideoFormat, index_video
-from robonb.media.join import stretch_bytes
+from robonb.media.join import packet_bytes
 
 LONG = 20  # seconds that a task lasts if nothing stops it
 
@@ -156,7 +156,7 @@ def test_ctrl_c_ends_an_encoder(tmp_path):
         parallel_map(encode_a_long_clip, ["av1", "h264"], workers=2)
 
 
-@pytest.mark.parametrize("loop", [decode, stretch_bytes])
+@pytest.mark.parametrize("loop", [decode, packet_bytes])
 def test_decoding_and_copying_stop_midway(tmp_path, loop):
     write_numbered_video(tmp_path / "in.mp4", range(30), options={"g": "5"})
     stop = StopSignal()

@@ -153,10 +153,10 @@ def test_a_packed_file_is_read_back(tmp_path, monkeypatch):
         join(whole(first, replace(second, missing_headers={})), tmp_path / "bare.mp4", FPS)
     header = join_module.mp4_header
     with monkeypatch.context() as patch, pytest.raises(OutputError, match="packet 0 differs"):
-        patch.setattr(join_module, "mp4_header", lambda *facts: header(*facts) + b"\0")
+        patch.setattr(join_module, "mp4_header", lambda **facts: header(**facts) + b"\0")
         join(whole(first, first), tmp_path / "shifted.mp4", FPS)
     with monkeypatch.context() as patch, pytest.raises(OutputError, match="off the time grid"):
-        patch.setattr(join_module, "mp4_header", lambda *facts: header(*facts[:5], FPS / 2, *facts[6:]))
+        patch.setattr(join_module, "mp4_header", lambda **facts: header(**facts | {"fps": FPS / 2}))
         join(whole(first, first), tmp_path / "slow.mp4", FPS)
 
 
