@@ -20,7 +20,8 @@ _END_BYTES = 2**14
 _WHOLE_BYTES = 2**18
 
 # %% ../../nbs/lib/core/manifest.ipynb #c88d31a8
-def _mark(path: str) -> list[int]:
+def _checksum(path: str) -> list[int]:
+    "A file's size and CRC. Of a large file, only both ends are read."
     with open(path, "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         if size <= _WHOLE_BYTES:
@@ -31,7 +32,7 @@ def _mark(path: str) -> list[int]:
 
 def write_manifest(folder: Path, names: Iterable[str], **facts: object) -> None:
     "Record that robonb wrote these files, named relative to `folder`. Any `facts` about the run are stored too."
-    files = {name: _mark(os.path.join(folder, name)) for name in sorted(names) if name != MANIFEST}
+    files = {name: _checksum(os.path.join(folder, name)) for name in sorted(names) if name != MANIFEST}
     with atomic_file(folder / MANIFEST) as temporary:
         temporary.write_text(json.dumps({"version": 1, **facts, "files": files}), "ascii")
 
@@ -44,15 +45,15 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         return {}
     return manifest if isinstance(manifest.get("files"), dict) else {}
 
-# %% ../../nbs/lib/core/manifest.ipynb #ec9cd7d2
-def _is_unchanged(path: str, mark: object, recorded_ns: int) -> bool:
+# %% ../../nbs/lib/core/manifest.ipynb #12601dfd
+def _is_unchanged(path: str, checksum: object, recorded_ns: int) -> bool:
     try:
         status = os.lstat(path)
     except (OSError, ValueError):
         return False
     if not stat.S_ISREG(status.st_mode) or (status.st_size > _WHOLE_BYTES and status.st_mtime_ns > recorded_ns):
         return False
-    return os.access(path, os.R_OK) and _mark(path) == mark
+    return os.access(path, os.R_OK) and _checksum(path) == checksum
 
 
 def unchanged_files(folder: Path, among: Collection[str] | None = None) -> set[str]:
@@ -61,5 +62,9 @@ def unchanged_files(folder: Path, among: Collection[str] | None = None) -> set[s
     if not manifest:
         return set()
     recorded_ns = (folder / MANIFEST).stat().st_mtime_ns
-    marks = [(name, mark) for name, mark in manifest["files"].items() if among is None or name in among]
-    return {MANIFEST} | {name for name, mark in marks if _is_unchanged(os.path.join(folder, name), mark, recorded_ns)}
+    unchanged = {MANIFEST}
+    for name, checksum in manifest["files"].items():
+        is_asked_for = among is None or name in among
+        if is_asked_for and _is_unchanged(os.path.join(folder, name), checksum, recorded_ns):
+            unchanged.add(name)
+    return unchanged

@@ -14,21 +14,24 @@ from .errors import ParameterError, one_line
 from .remote import fetch, input_path
 from .storage import PathLike, is_url, local_path
 
-# %% ../../nbs/lib/core/models.ipynb #0221b02b
+# %% ../../nbs/lib/core/models.ipynb #e48f09fa
 def model_source(model: PathLike) -> str:
     "A model's folder as an absolute path, or else its name on the Hub."
     text = os.fspath(model).strip()
     if is_url(text):
-        fetch([folder := input_path(text)])
+        folder = input_path(text)
+        fetch([folder])
         return str(folder)
-    if (folder := local_path(text)).is_dir():
+    folder = local_path(text)
+    if folder.is_dir():
         return str(folder)
     owner = text.partition("/")[0]
-    if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text) or Path(owner).is_dir():
+    looks_like_a_name = isinstance(model, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text)
+    if not looks_like_a_name or Path(owner).is_dir():
         raise ParameterError(f"There is no model folder {folder}.")
     return text
 
-
+# %% ../../nbs/lib/core/models.ipynb #661b99ae
 @contextmanager
 def loading(model: PathLike) -> Iterator[str]:
     "The `model_source`, with a failure to load from it turned into one line."

@@ -4,6 +4,7 @@
 __all__ = ['Item', 'Result', 'parallel_map', 'in_parts', 'map_in_parts', 'parallel_stream']
 
 # %% ../../nbs/lib/core/parallel.ipynb #06954bc0
+import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Executor, Future, ThreadPoolExecutor, wait
@@ -19,9 +20,9 @@ from .stopping import StopSignal, signal_for, stop_if_asked
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# %% ../../nbs/lib/core/parallel.ipynb #54c2be51
+# %% ../../nbs/lib/core/parallel.ipynb #99522fb3
 def _raise_first_failure(running: dict[Future[Result], int], signal: StopSignal) -> None:
-    "Later items stop at once. Earlier ones go on, since they may fail too, and the error must not depend on timing."
+    "Raise the error of the first item that fails. `running` gives the position of each task."
     while failed := [future for future in running if future.done() and future.exception()]:
         first = min(failed, key=running.__getitem__)
         signal.stop_after(running[first])
@@ -31,7 +32,7 @@ def _raise_first_failure(running: dict[Future[Result], int], signal: StopSignal)
             first.result()
         running = earlier
 
-# %% ../../nbs/lib/core/parallel.ipynb #99522fb3
+# %% ../../nbs/lib/core/parallel.ipynb #d967672e
 def parallel_map(
     function: Callable[[Item], Result],
     items: Sequence[Item],
@@ -48,8 +49,10 @@ def parallel_map(
     waiting = iter(range(len(items)))
     running: dict[Future[Result], int] = {}
     results: dict[int, Result] = {}
-    owner = nullcontext(executor) if executor else ThreadPoolExecutor(workers)
-    with owner as pool, progress_bar(label, sum(map(weight, items)), unit) as advance:
+    with (
+        nullcontext(executor) if executor else ThreadPoolExecutor(workers) as pool,
+        progress_bar(label, sum(map(weight, items)), unit) as advance,
+    ):
         signal = signal_for(pool)
         try:
             while len(results) < len(items):
@@ -60,20 +63,23 @@ def parallel_map(
                         _raise_first_failure(running, signal)
                     position = running.pop(future)
                     results[position] = future.result()
-                    (on_done or advance)(weight(items[position]))
+                    amount = weight(items[position])
+                    advance(amount)
+                    if on_done:
+                        on_done(amount)
         except BaseException:
             signal.stop_all(running)  # no task may still be writing when the caller lets go of its lock
             raise
     return [results[position] for position in range(len(items))]
 
-# %% ../../nbs/lib/core/parallel.ipynb #176e2ff9
+# %% ../../nbs/lib/core/parallel.ipynb #2910e5a9
 def in_parts(items: Sequence[Item], count: int) -> list[Sequence[Item]]:
     "Up to `count` consecutive parts of about the same length."
-    size = max(1, -(-len(items) // count))
+    size = max(1, math.ceil(len(items) / count))
     return [items[start : start + size] for start in range(0, len(items), size)]
 
-
-def _each(function: Callable[[Item], Result], part: Sequence[Item]) -> list[Result]:
+# %% ../../nbs/lib/core/parallel.ipynb #d6fdd636
+def _map_part(function: Callable[[Item], Result], part: Sequence[Item]) -> list[Result]:
     results = []
     for item in part:
         stop_if_asked()
@@ -92,16 +98,17 @@ def map_in_parts(
     "`parallel_map` for items that are costly to send one by one."
     parts = in_parts(items, 64 if executor else len(items) + 1)
     results = parallel_map(
-        partial(_each, function), parts, workers=workers, executor=executor, label=label, unit=unit, weight=len
+        partial(_map_part, function), parts, workers=workers, executor=executor, label=label, unit=unit, weight=len
     )
     return [result for part in results for result in part]
 
-# %% ../../nbs/lib/core/parallel.ipynb #d0c45c1f
+# %% ../../nbs/lib/core/parallel.ipynb #356dc3e1
 def parallel_stream(
     function: Callable[[Item], Result], items: Iterable[Item], workers: int, ahead: int
 ) -> Generator[Result, None, None]:
     "`function` of each item, in order, with up to `ahead` further items under way."
-    pool, running = ThreadPoolExecutor(workers), deque[Future[Result]]()
+    pool = ThreadPoolExecutor(workers)
+    running = deque[Future[Result]]()
     signal = StopSignal()
     try:
         for item in items:

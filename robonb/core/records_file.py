@@ -22,38 +22,52 @@ def tidy_keys(values: Mapping[Any, Any]) -> dict[str, Any]:
     "A record whose keys are in lower case, with underscores between their words."
     return {re.sub(r"[\s_-]+", "_", str(key).strip().lower()): value for key, value in values.items()}
 
-# %% ../../nbs/lib/core/records_file.ipynb #22163515
-def _csv_records(text: str) -> Iterator[tuple[int, Any]]:
+# %% ../../nbs/lib/core/records_file.ipynb #7daa71b3
+def _csv_rows(text: str) -> Iterator[tuple[int, list[str]]]:
+    "The line number and the cells of each row that is not blank."
     text = re.sub(r"\Asep=.", "", text)  # a hint to Excel; the line stays, so that the others keep their numbers
-    header = next((line for line in text.splitlines() if line.strip(" \t,;")), "")
-    reader = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=header.count), skipinitialspace=True, strict=True)
-    rows = (cells for row in reader if any(cells := [cell.strip() for cell in row]))
-    names = next(rows, [])
+    filled_lines = (line for line in text.splitlines() if line.strip(" \t,;"))
+    header = next(filled_lines, "")
+    separator = max(",;\t", key=header.count)
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    for row in reader:
+        cells = [cell.strip() for cell in row]
+        if any(cells):
+            yield reader.line_num, cells
+
+# %% ../../nbs/lib/core/records_file.ipynb #77d01a4a
+def _csv_records(text: str) -> Iterator[tuple[int, Any]]:
+    rows = _csv_rows(text)
+    _, names = next(rows, (0, []))
     while names and not names[-1]:
         names.pop()
-    if len(tidy_keys(dict.fromkeys(filter(None, names)))) < len(list(filter(None, names))):
+    filled_names = [name for name in names if name]
+    if len(tidy_keys(dict.fromkeys(filled_names))) < len(filled_names):
         raise ValueError("two columns have the same name")
-    for cells in rows:
+    for line, cells in rows:
         if any(cells[len(names) :]):
             raise ValueError(
-                f"line {reader.line_num} has more cells than the header ({abbreviate(names, 8)}); "
+                f"line {line} has more cells than the header ({abbreviate(names, 8)}); "
                 "the first row must name the columns, and a text that holds a comma must be quoted"
             )
-        yield reader.line_num, dict(zip(names, cells, strict=False))
+        yield line, dict(zip(names, cells, strict=False))
 
-# %% ../../nbs/lib/core/records_file.ipynb #1f5cd5d1
+# %% ../../nbs/lib/core/records_file.ipynb #09586ece
 def read_records(path: Path) -> list[TypedRow]:
     "The rows of a CSV file, or the objects of a JSON or JSONL file."
     try:
         text = read_text(path)
         if text.lstrip().startswith("["):
             found = list(enumerate(json.loads(text), 1))
+        elif text.lstrip().startswith("{"):
+            found = list(numbered_jsonl(path))
         else:
-            found = list(numbered_jsonl(path) if text.lstrip().startswith("{") else _csv_records(text))
+            found = list(_csv_records(text))
     except DamagedError as error:
         raise ParameterError(f"Cannot read {error}") from None
     except (ValueError, csv.Error, RecursionError) as error:
         raise ParameterError(f"Cannot read {path}: {error}") from None
-    if stray := [number for number, values in found if not isinstance(values, dict)]:
-        raise ParameterError(f"{path} line {stray[0]} is not a JSON object.")
+    for number, values in found:
+        if not isinstance(values, dict):
+            raise ParameterError(f"{path} line {number} is not a JSON object.")
     return [(f"{path.name} line {number}", tidy_keys(values)) for number, values in found]

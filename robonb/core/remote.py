@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-from .cache import cached, digest
+from .cache import cached_file, digest
 from .context import Context
 from .mirror import Mirror, download, mirror_of
 from .settings import cache_folder, credentials_file
@@ -33,25 +33,28 @@ def afresh() -> Iterator[None]:
         _looked_at.reset(token)
 
 
-def _is_due(service: object, prefix: str) -> bool:
+def _needs_a_look(service: object, prefix: str) -> bool:
     "Whether a job is running that has not yet looked at this place, or at a folder that holds it."
     looked_at = _looked_at.get()
     if looked_at is None:
         return False
-    return not any(service == other and f"{prefix}/".startswith(f"{folder}/") for other, folder in looked_at)
+    folders = [folder for other, folder in looked_at if other == service]
+    return not any(f"{prefix}/".startswith(f"{folder}/") for folder in folders)
 
 
 def _note_look(service: object, prefix: str) -> None:
-    if (looked_at := _looked_at.get()) is not None:
+    looked_at = _looked_at.get()
+    if looked_at is not None:
         looked_at.append((service, prefix))
 
-# %% ../../nbs/lib/core/remote.ipynb #07d89520
+# %% ../../nbs/lib/core/remote.ipynb #46b91006
 def _web_file(url: str, cache: Path, force_download: bool) -> Path:
     import fsspec
 
-    folder, shown = cache / "web" / digest(url), url.partition("?")[0].rpartition("@")[2]
+    folder = cache / "web" / digest(url)
+    shown = url.partition("?")[0].rpartition("@")[2]  # a query or a user name may hold a secret
     held = [path for path in folder.glob("[!.]*") if path.name != "lock"]
-    if held and not force_download and not _is_due(folder, ""):
+    if held and not force_download and not _needs_a_look(folder, ""):
         return held[0]
     with reaching(shown):
         system = fsspec.filesystem("http")
@@ -62,48 +65,56 @@ def _web_file(url: str, cache: Path, force_download: bool) -> Path:
             content = system.cat_file(url)
         copy.write_bytes(content)
 
-    path = cached(folder, digest(version or time.time_ns()), write)
+    path = cached_file(folder, digest(version or time.time_ns()), write)
     _note_look(folder, "")
     return path
 
-# %% ../../nbs/lib/core/remote.ipynb #669b2f5f
+# %% ../../nbs/lib/core/remote.ipynb #e48f09fa
 def input_path(
     path: PathLike, cache_dir: PathLike | None = None, force_download: bool = False, credentials: PathLike | None = None
 ) -> Path:
     "A local path for any input. A file is there at once; a folder's files are fetched as they are read."
     if not is_url(path):
         return local_path(path)
-    url, cache = os.fspath(path).strip(), cache_folder(cache_dir)
+    url = os.fspath(path).strip()
+    cache = cache_folder(cache_dir)
     if url.lower().startswith(("http://", "https://")):
         return _web_file(url, cache, force_download)
     scheme, prefix = split_url(url)
     store = Store(scheme, credentials_file(credentials))
-    place = mirror_of(store, prefix, cache, refresh=force_download or _is_due((store, cache), prefix))
+    place = mirror_of(store, prefix, cache, refresh=force_download or _needs_a_look((store, cache), prefix))
     _note_look((store, cache), prefix)
     download([place], quietly=True)
     return place
 
 
 def local_input(path: PathLike, context: Context) -> Path:
-    "The same, with a job's cache and credentials."
+    "`input_path` with a job's cache and credentials."
     return input_path(path, context.cache_dir, context.force_download, context.credentials)
 
 
 def below(path: PathLike, *names: str) -> PathLike:
     "A path or a URL with some names added."
-    return "/".join([os.fspath(path).strip().rstrip("/"), *names]) if is_url(path) else Path(path, *names)
+    if is_url(path):
+        return "/".join([os.fspath(path).strip().rstrip("/"), *names])
+    return Path(path, *names)
 
-# %% ../../nbs/lib/core/remote.ipynb #1cd1041e
+# %% ../../nbs/lib/core/remote.ipynb #abbb87f7
 def fetch(paths: Iterable[Path], quietly: bool = False) -> None:
     "Fetch some files, and everything in some folders. Local ones are left alone."
     remote = list(filter(is_mirrored, paths))
-    inner = [path / name for path in remote if not is_placeholder(path) for name in walk_files(path)]
+    inner: list[Path] = []
+    for path in remote:
+        if not is_placeholder(path):
+            inner.extend(path / name for name in walk_files(path))
     download([*remote, *inner], quietly)
 
-
+# %% ../../nbs/lib/core/remote.ipynb #2101a44f
 def file_size(path: Path) -> int | None:
     "A file's size, without fetching it; None if there is no such file."
-    return Mirror.holding(path).size(path) if is_placeholder(path) else path.stat().st_size if path.exists() else None
+    if is_placeholder(path):
+        return Mirror.holding(path).size(path)
+    return path.stat().st_size if path.exists() else None
 
 
 def as_given(path: Path) -> str:

@@ -20,11 +20,11 @@ from filelock import FileLock, Timeout
 
 from .errors import OutputError
 from .stopping import stop_if_asked
-from .storage import PathLike, read_json, walk_files, write_json
+from .storage import PathLike, read_json, set_aside_path, walk_files, write_json
 
 UNFINISHED = ".robonb-unfinished"
 
-# %% ../../nbs/lib/core/staging.ipynb #b97184bf
+# %% ../../nbs/lib/core/staging.ipynb #7b159e7b
 @contextmanager
 def as_output_error(output: Path) -> Iterator[None]:
     "Turn a failure to lock or write `output` into an `OutputError`."
@@ -33,14 +33,17 @@ def as_output_error(output: Path) -> Iterator[None]:
     except Timeout:
         raise OutputError(f"Another process is writing {output}.") from None
     except OSError as error:
-        advice = " Free some space and run again; finished work is reused." * (error.errno == errno.ENOSPC)
-        about = f" ({error.filename})" if error.filename and not advice else ""
-        raise OutputError(
-            f"Cannot write {output}: {error.strerror or error}{about}. Nothing was lost.{advice}"
-        ) from error
+        cause = error.strerror or str(error)
+        advice = ""
+        if error.errno == errno.ENOSPC:
+            advice = " Free some space and run again; finished work is reused."
+        elif error.filename:
+            cause += f" ({error.filename})"
+        raise OutputError(f"Cannot write {output}: {cause}. Nothing was lost.{advice}") from error
 
-
+# %% ../../nbs/lib/core/staging.ipynb #f7691bab
 def _sync(*paths: Path) -> None:
+    "Wait until these files and folders are on the disk."
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -84,8 +87,9 @@ def link_or_copy(
                 continue
         copy(source, target)
 
-# %% ../../nbs/lib/core/staging.ipynb #f7691bab
+# %% ../../nbs/lib/core/staging.ipynb #811b648f
 def _kind(name: str) -> tuple[str, str]:
+    "A file's top folder and its suffix."
     return name.partition("/")[0], os.path.splitext(name)[1]
 
 
@@ -93,17 +97,27 @@ def _copy_modes(old: Path, new: Path, names: Collection[str]) -> None:
     modes = {}
     for name in walk_files(old):
         with suppress(OSError):  # a broken link
-            if stat.S_ISREG(found := os.stat(os.path.join(old, name)).st_mode):
-                modes[name] = found
+            old_mode = os.stat(os.path.join(old, name)).st_mode
+            if stat.S_ISREG(old_mode):
+                modes[name] = old_mode
     of_kind = {_kind(name): mode for name, mode in modes.items()}
     for name in names:
         if mode := modes.get(name) or of_kind.get(_kind(name)):
             os.chmod(new / name, stat.S_IMODE(mode))
     for parent, _, _ in os.walk(new, topdown=False):
-        if (before := old / os.path.relpath(parent, new)).is_dir():
-            shutil.copymode(before, parent)
+        old_parent = old / os.path.relpath(parent, new)
+        if old_parent.is_dir():
+            shutil.copymode(old_parent, parent)
 
-# %% ../../nbs/lib/core/staging.ipynb #560b2c55
+
+def _prepare_to_replace(old: Path, new: Path) -> None:
+    "Get the new folder onto the disk before the old one is deleted, and give it the old one's modes."
+    written = [name for name in walk_files(new) if os.stat(os.path.join(new, name)).st_nlink <= 1]  # not the links
+    _sync(*(new / name for name in written))
+    _sync(*(Path(parent) for parent, _, _ in os.walk(new)))
+    _copy_modes(old, new, written)
+
+# %% ../../nbs/lib/core/staging.ipynb #1c125185
 @dataclass
 class Stage:
     "The folder in which `output` is built."
@@ -112,11 +126,14 @@ class Stage:
 
     def __post_init__(self) -> None:
         self.folder = self.output.with_name(f".{self.output.name}.partial")
-        self.work, self.new, self.old = self.folder / "work", self.folder / "new", self.folder / "old"
+        self.work = self.folder / "work"
+        self.new = self.folder / "new"
+        self.old = self.folder / "old"
         self.journal = self.folder / "swap.json"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        "Keep other processes out. Raises if one is already here."
         with as_output_error(self.output):
             self.folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self.folder / "lock", timeout=0):
@@ -126,10 +143,8 @@ class Stage:
         "Move `new` into place. Returns the folder that keeps the replaced files that were not `expendable`."
         (self.new / UNFINISHED).write_text(job)
         replacing = self.output.exists()
-        if replacing:  # the new data must be on the disk before the old is deleted
-            written = [name for name in walk_files(self.new) if os.stat(os.path.join(self.new, name)).st_nlink <= 1]
-            _sync(*(self.new / name for name in written), *(Path(p) for p, _, _ in os.walk(self.new)))
-            _copy_modes(self.output, self.new, written)
+        if replacing:
+            _prepare_to_replace(self.output, self.new)
         write_json(self.journal, {"expendable": sorted({*expendable, UNFINISHED})})
         if replacing:
             _sync(self.journal, self.folder)
@@ -155,11 +170,9 @@ class Stage:
             delete_only(self.old, read_json(self.journal)["expendable"])
         if not self.old.exists():
             return None
-        while (removed := Path(f"{self.output}.removed-{time.strftime('%Y%m%d-%H%M%S')}")).exists():
-            time.sleep(0.2)
-        return self.old.rename(removed)
+        return self.old.rename(set_aside_path(self.output))
 
-# %% ../../nbs/lib/core/staging.ipynb #811b648f
+# %% ../../nbs/lib/core/staging.ipynb #af1c7e81
 @contextmanager
 def staging(output: Path) -> Iterator[Stage]:
     "Lock the stage of `output`. If the block fails, finished work stays for a rerun."
@@ -179,7 +192,7 @@ def staging(output: Path) -> Iterator[Stage]:
             shutil.rmtree(folder, ignore_errors=True)
     (output / UNFINISHED).unlink(missing_ok=True)
 
-
+# %% ../../nbs/lib/core/staging.ipynb #eaf68ad0
 def interrupted_job(output: Path) -> str | None:
     "The key of a job that published `output`, and was killed before it could say so."
     return (output / UNFINISHED).read_text() if (output / UNFINISHED).is_file() else None
@@ -187,7 +200,10 @@ def interrupted_job(output: Path) -> str | None:
 
 def finish_interrupted_swap(output: Path) -> None:
     "Make `output` whole before it is read, if a run died while swapping it."
-    if output.name and (stage := Stage(output)).old.exists():
+    if not output.name:  # the root folder has no stage
+        return
+    stage = Stage(output)
+    if stage.old.exists():
         with stage.locked():
             stage.recover()
             shutil.rmtree(stage.folder, ignore_errors=True)

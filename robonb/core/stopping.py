@@ -33,11 +33,12 @@ def stop_if_asked() -> None:
     if is_unwanted and is_unwanted():
         raise Stopped
 
-# %% ../../nbs/lib/core/stopping.ipynb #7db71d4f
+# %% ../../nbs/lib/core/stopping.ipynb #af2e24e6
 class StopSignal:
     "Tells the tasks of one map which of them to give up."
 
-    last_wanted = first_failed = math.inf
+    last_wanted = math.inf
+    first_failed = math.inf
 
     def __init__(self) -> None:
         self.outer = _is_unwanted.get()
@@ -55,15 +56,23 @@ class StopSignal:
             _is_unwanted.reset(token)
 
     def is_unwanted(self, position: int) -> bool:
-        return position > min(self.last_wanted, self.first_failed) or bool(self.outer and self.outer())
+        "Whether the task at this position should stop."
+        if position > min(self.last_wanted, self.first_failed):
+            return True
+        return self.outer is not None and self.outer()
 
     def stop_after(self, position: int) -> None:
+        "Give up the tasks after this position. With -1, that is all of them."
         self.last_wanted = position
 
     def stop_all(self, futures: Collection[Future[Any]]) -> None:
         "Return only when none of the tasks is running, or ever will."
         self.stop_after(-1)
-        wait([future for future in futures if not future.cancel()])
+        started = []
+        for future in futures:
+            if not future.cancel():
+                started.append(future)
+        wait(started)
 
 # %% ../../nbs/lib/core/stopping.ipynb #ce6cdcf8
 class _LinkSignal(StopSignal):

@@ -18,30 +18,35 @@ from .extras import naming_extras
 
 CREDENTIALS_VARIABLE = "COSMOS_GCP_CHECKPOINT_CREDS"  # the same JSON in base64, which wins over the file
 _KEYS = {"aws_access_key_id": "key", "aws_secret_access_key": "secret", "endpoint_url": "endpoint_url"}
+_ENDPOINT_VARIABLES = {
+    "s3": ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "FSSPEC_S3_ENDPOINT_URL", "AWS_PROFILE"],
+    "hf": ["HF_ENDPOINT"],
+}
 
-
+# %% ../../nbs/lib/core/stores.ipynb #048d19ec
 class RemoteError(RobonbError):
-    "A bucket cannot be listed, or a file of it cannot be fetched."
+    """An input that was given by URL cannot be listed or fetched.
+
+    The message names the URL and the cause: nothing is there, access is denied, the connection failed, a file changed
+    during the download, or the cache has too little room. It never holds a credential. What was already downloaded
+    from a bucket stays in the cache, so the next run goes on from there.
+
+    Args:
+        message: One line that names the URL and the cause.
+
+    Example:
+        >>> rb.RemoteError("Cannot read s3://lab/monday: access is denied; check the credentials.")
+        >>> try:
+        ...     ds = rb.open_dataset("s3://lab/monday")
+        ... except rb.RemoteError as error:
+        ...     print(error)
+    """
 
 
 class MissingError(RemoteError):
     "There is nothing at a URL."
 
-# %% ../../nbs/lib/core/stores.ipynb #048d19ec
-def _s3_options(credentials: str | None) -> dict[str, Any] | None:
-    if not (coded := os.environ.get(CREDENTIALS_VARIABLE)) and not credentials:
-        return None
-    source = CREDENTIALS_VARIABLE if coded else credentials
-    try:
-        given = json.loads(base64.b64decode(coded) if coded else Path(credentials or "").read_bytes()[: 2**16])
-        options = {option: given[key].strip() for key, option in _KEYS.items()}
-    except OSError as error:
-        raise ParameterError(f"Cannot read the credentials {source}: {error.strerror}.") from None
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise ParameterError(f"{source} must be JSON with the texts {', '.join(_KEYS)}.") from None
-    return options | {"client_kwargs": {"region_name": given.get("region_name") or None}}
-
-
+# %% ../../nbs/lib/core/stores.ipynb #7472af37
 @contextmanager
 def reaching(url: str) -> Iterator[None]:
     "Turn whatever a client raises into one line without secrets."
@@ -54,12 +59,28 @@ def reaching(url: str) -> Iterator[None]:
         if isinstance(error, FileNotFoundError):
             raise MissingError(f"Cannot read {url}: there is no such file or folder.") from None
         denied = isinstance(error, PermissionError) or "Forbidden" in str(error) or getattr(error, "code", 0) == 401
-        cause = (
-            "access is denied; check the credentials" if denied else f"the connection failed ({type(error).__name__})"
-        )
-        raise RemoteError(f"Cannot read {url}: {cause}.") from None
+        if denied:
+            raise RemoteError(f"Cannot read {url}: access is denied; check the credentials.") from None
+        raise RemoteError(f"Cannot read {url}: the connection failed ({type(error).__name__}).") from None
 
-# %% ../../nbs/lib/core/stores.ipynb #7472af37
+# %% ../../nbs/lib/core/stores.ipynb #e48f09fa
+def _s3_options(credentials: str | None) -> dict[str, Any] | None:
+    "The S3 client's arguments from the variable or the file of credentials; None if there is neither."
+    coded = os.environ.get(CREDENTIALS_VARIABLE)
+    if not coded and not credentials:
+        return None
+    source = CREDENTIALS_VARIABLE if coded else credentials
+    try:
+        text = base64.b64decode(coded) if coded else Path(credentials or "").read_bytes()[: 2**16]
+        given = json.loads(text)
+        options = {option: given[key].strip() for key, option in _KEYS.items()}
+    except OSError as error:
+        raise ParameterError(f"Cannot read the credentials {source}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise ParameterError(f"{source} must be JSON with the texts {', '.join(_KEYS)}.") from None
+    return options | {"client_kwargs": {"region_name": given.get("region_name") or None}}
+
+# %% ../../nbs/lib/core/stores.ipynb #e5cc9512
 @dataclass(frozen=True)
 class Store:
     "A service, and how to sign in to it."
@@ -73,32 +94,36 @@ class Store:
         "What tells this service from another with the same bucket names."
         if self.scheme != "hf" and (options := _s3_options(self.credentials)):
             return str(options["endpoint_url"])
-        names = {
-            "s3": ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "FSSPEC_S3_ENDPOINT_URL", "AWS_PROFILE"],
-            "hf": ["HF_ENDPOINT"],
-        }
-        return next(filter(None, map(os.environ.get, names.get(self.scheme, []))), "")
+        for variable in _ENDPOINT_VARIABLES.get(self.scheme, []):
+            if os.environ.get(variable):
+                return os.environ[variable]
+        return ""
 
     def connect(self) -> Any:
-        options = _s3_options(self.credentials) if self.scheme != "hf" else None
+        "The service as an fsspec file system."
         if self.scheme == "hf":
             from huggingface_hub import HfFileSystem
 
             return HfFileSystem()
+        options = _s3_options(self.credentials)
         if options or self.scheme == "s3":
             from s3fs import S3FileSystem
 
-            return S3FileSystem(use_listings_cache=False, **options or {"anon": self.anonymous})
+            sign_in = options or {"anon": self.anonymous}
+            return S3FileSystem(use_listings_cache=False, **sign_in)
         from gcsfs import GCSFileSystem
 
         return GCSFileSystem(use_listings_cache=False)  # it goes on anonymously if it finds no credentials
 
-# %% ../../nbs/lib/core/stores.ipynb #2597f472
+# %% ../../nbs/lib/core/stores.ipynb #5a864d6b
 def split_url(url: str) -> tuple[str, str]:
     "A URL's scheme, and its bucket and key as one path that stays inside any folder."
     scheme, _, rest = url.strip().partition("://")
     parts = [part for part in rest.split("/") if part not in ("", ".")]
-    if (scheme := {"gcs": "gs"}.get(scheme.lower(), scheme.lower())) not in ("s3", "gs", "hf"):
+    scheme = scheme.lower()
+    if scheme == "gcs":
+        scheme = "gs"
+    if scheme not in ("s3", "gs", "hf"):
         raise ParameterError(f"{scheme}:// is not supported here: give a local path, or an s3://, gs:// or hf:// URL.")
     if not parts or ".." in parts or {"@", ":"} & set(parts[0]):
         raise ParameterError(

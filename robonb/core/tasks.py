@@ -19,14 +19,15 @@ from .errors import DamagedError
 from .parallel import parallel_map
 from .storage import atomic_file, file_stamp
 
-# %% ../../nbs/lib/core/tasks.ipynb #410f4ac8
+# %% ../../nbs/lib/core/tasks.ipynb #8a2bd000
 class Task(Protocol):
     "The description of one output file."
 
     suffix: ClassVar[str]  # empty for a task that only measures
 
     @property
-    def inputs(self) -> Iterable[Path]: ...
+    def inputs(self) -> Iterable[Path]:
+        "The files that it reads."
 
     @property
     def frames(self) -> int:
@@ -35,7 +36,7 @@ class Task(Protocol):
     def run(self, path: Path) -> Any:
         "Write the file, and return what the caller needs to know about it, as JSON data."
 
-# %% ../../nbs/lib/core/tasks.ipynb #2a255163
+# %% ../../nbs/lib/core/tasks.ipynb #aa0166f3
 @dataclass(frozen=True)
 class Staged:
     "A task and the place of its output."
@@ -53,12 +54,14 @@ class Staged:
         return from_json(self.receipt.read_bytes())["result"]
 
     def is_done(self) -> bool:
+        "Whether the file is there, with the size that its receipt gives."
         try:
             return self.receipt.exists() and from_json(self.receipt.read_bytes())["size"] == self._size()
         except (ValueError, FileNotFoundError):
             return False
 
     def run(self) -> None:
+        "Make the file and its receipt, unless that is done."
         if self.is_done():
             return
         if self.task.suffix:
@@ -72,8 +75,8 @@ class Staged:
     def _size(self) -> int:
         return self.file.stat().st_size if self.task.suffix else 0
 
-# %% ../../nbs/lib/core/tasks.ipynb #e7711eae
-def _run_and_report(staged: Staged) -> DamagedError | None:
+# %% ../../nbs/lib/core/tasks.ipynb #b2b4e878
+def _run_and_return_damage(staged: Staged) -> DamagedError | None:
     try:
         staged.run()
     except DamagedError as error:
@@ -91,10 +94,11 @@ class Runner:
     keep_going: bool = False
 
     def run(self, tasks: Sequence[Task], label: str | None) -> list[Staged]:
+        "Run the tasks that are not done, under a progress bar with this label."
         staged = [Staged(task, self.folder / f"{self._key(task)}{task.suffix}") for task in tasks]
         distinct = list({item.file: item for item in staged}.values())
         errors = parallel_map(
-            _run_and_report if self.keep_going else Staged.run,
+            _run_and_return_damage if self.keep_going else Staged.run,
             distinct,
             workers=self.workers,
             executor=self.executor,

@@ -12,9 +12,12 @@ from PIL import Image, ImageDraw
 
 from ..media.ranges import Array
 
-_BASE, _LINK, _TABLE, _TRAY = np.array([120.0, 310.0]), 215.0, 390.0, 490.0
+_BASE = np.array([120.0, 310.0])  # the shoulder; all in pixels, with y pointing down
+_LINK = 215.0  # the length of each link
+_TABLE = 390.0  # y
+_TRAY = 490.0  # x
 
-# %% ../../nbs/lib/demo/arm.ipynb #cce5da9f
+# %% ../../nbs/lib/demo/arm.ipynb #26e85ea7
 @dataclass(frozen=True)
 class Motion:
     "A pick and place, a row per frame. Positions are in pixels, and angles in radians."
@@ -30,23 +33,34 @@ class Motion:
         bend = np.arccos(np.linalg.norm(reach, axis=1) / (2 * _LINK))
         return np.stack([np.arctan2(reach[:, 1], reach[:, 0]) + bend, -2 * bend], axis=1)
 
-
+# %% ../../nbs/lib/demo/arm.ipynb #8f8c261c
 def pick_and_place(length: int, block_x: float) -> Motion:
     "Wait, reach, grasp, carry, release, return and wait."
     low, high = _TABLE - 62, 200.0
-    times = np.array([0, 0.08, 0.25, 0.36, 0.43, 0.54, 0.68, 0.76, 0.81, 0.93, 1])
-    home, above, at, over, down = (250, 150), (block_x, high), (block_x, low), (_TRAY, high), (_TRAY, low - 6)
-    stops = [home, home, above, at, at, above, over, down, down, home, home]
-    progress = np.interp(np.linspace(0, 1, length), times, np.arange(len(times)))
+    stops = [  # the share of the episode that has passed, the wrist's x and y, and the grip
+        (0, 250, 150, 0),
+        (0.08, 250, 150, 0),
+        (0.25, block_x, high, 0),
+        (0.36, block_x, low, 0),
+        (0.43, block_x, low, 1),  # stop 4: it has the block
+        (0.54, block_x, high, 1),
+        (0.68, _TRAY, high, 1),
+        (0.76, _TRAY, low - 6, 1),  # stop 7: it begins to let go
+        (0.81, _TRAY, low - 6, 0),
+        (0.93, 250, 150, 0),
+        (1, 250, 150, 0),
+    ]
+    times, *tracks = np.transpose(stops)
+    numbers = np.arange(len(stops))
+    progress = np.interp(np.linspace(0, 1, length), times, numbers)
     eased = np.floor(progress) + (1 - np.cos(np.pi * (progress % 1))) / 2
-    x, y, grip = (
-        np.interp(eased, np.arange(len(times)), track) for track in (*np.transpose(stops), [0] * 4 + [1] * 4 + [0] * 3)
-    )
+    x, y, grip = (np.interp(eased, numbers, track) for track in tracks)
     wrist = np.stack([x, y], axis=1)
-    carried = np.clip(np.arange(length), *np.searchsorted(progress, [4, 7]))
-    return Motion(wrist, grip, wrist[carried] + [0, 44])
+    grasp, release = np.searchsorted(progress, [4, 7])
+    carried = np.clip(np.arange(length), grasp, release)
+    return Motion(wrist=wrist, grip=grip, block=wrist[carried] + [0, 44])
 
-# %% ../../nbs/lib/demo/arm.ipynb #484b9c8a
+# %% ../../nbs/lib/demo/arm.ipynb #0fba79f4
 @functools.cache
 def _backdrop() -> Image.Image:
     wall = np.linspace([214, 222, 230], [176, 188, 200], 480).astype(np.uint8)
@@ -62,16 +76,19 @@ def _backdrop() -> Image.Image:
     draw.polygon([(70, _TABLE), (95, _BASE[1]), (145, _BASE[1]), (170, _TABLE)], "#39424e")
     return image
 
-
+# %% ../../nbs/lib/demo/arm.ipynb #f71d7d7f
 def draw_arm(motion: Motion, frame: int, colour: str = "#d1372b") -> Array:
     "One 640x480 RGB frame."
     image = _backdrop().copy()
-    draw, shoulder = ImageDraw.Draw(image), motion.angles[frame, 0]
-    joints = [_BASE, _BASE + _LINK * np.array([np.cos(shoulder), -np.sin(shoulder)]), motion.wrist[frame]]
+    draw = ImageDraw.Draw(image)
+    shoulder = motion.angles[frame, 0]
+    elbow = _BASE + _LINK * np.array([np.cos(shoulder), -np.sin(shoulder)])
+    joints = [_BASE, elbow, motion.wrist[frame]]
     draw.rounded_rectangle([*(motion.block[frame] - 18), *(motion.block[frame] + 18)], 4, colour)
     for start, end, thickness in zip(joints, joints[1:], (36, 28), strict=False):
         draw.line([*start, *end], "#f08a24", thickness)
-    (x, y), gap = joints[2], 36 - 14 * motion.grip[frame]
+    x, y = motion.wrist[frame]
+    gap = 36 - 14 * motion.grip[frame]
     draw.line([(x - gap, y + 54), (x - gap, y + 18), (x + gap, y + 18), (x + gap, y + 54)], "#39424e", 9, "curve")
     for joint, radius in zip(joints, (28, 23, 18), strict=True):
         draw.circle(tuple(joint), radius, "#39424e")

@@ -18,13 +18,15 @@ from ..media.ranges import Array
 CAMERA = "observation.images.top"
 _BITS = np.arange(16).reshape(2, 8)
 
-# %% ../../nbs/lib/demo/numbered.ipynb #0bd02f20
+# %% ../../nbs/lib/demo/numbered.ipynb #4e79618a
 def paint_number(number: int, height: int = 64, width: int = 96) -> Array:
     "A picture with `number` in binary in its top half, over drifting stripes that give the codec motion to track."
     rows, columns = np.ogrid[:height, :width]
-    picture: Array = (128 + 80 * np.sin((columns + rows / 2 + number)[..., None] / 7 + np.arange(3))).astype(np.uint8)
-    bits = (number >> _BITS & 1)[rows[: height // 2] * 4 // height, columns * 8 // width]
-    picture[: height // 2] = (30 + 195 * bits)[..., None]
+    phase = (columns + rows / 2 + number)[..., None] / 7 + np.arange(3)
+    picture: Array = (128 + 80 * np.sin(phase)).astype(np.uint8)
+    bits = (number >> _BITS) & 1
+    blocks = bits[rows[: height // 2] * 4 // height, columns * 8 // width]
+    picture[: height // 2] = (30 + 195 * blocks)[..., None]
     return picture
 
 
@@ -32,10 +34,11 @@ def read_numbers(pictures: Array) -> list[int]:
     "The numbers painted on `[n, H, W, 3]` pictures."
     height, width = pictures.shape[1:3]
     rows, columns = np.ix_((2 * np.arange(2) + 1) * height // 8, (2 * np.arange(8) + 1) * width // 16)
-    numbers: list[int] = ((pictures[:, rows, columns, 1] > 128) << _BITS).sum((1, 2)).tolist()
+    bits = pictures[:, rows, columns, 1] > 128  # at the middle of each block
+    numbers: list[int] = (bits << _BITS).sum((1, 2)).tolist()
     return numbers
 
-# %% ../../nbs/lib/demo/numbered.ipynb #67983391
+# %% ../../nbs/lib/demo/numbered.ipynb #8bf01ea2
 def write_numbered_video(path: Path, numbers: Iterable[int], **settings: Any) -> None:
     "A clip of numbered frames. `settings` go to `record_video`."
     record_video(path, map(paint_number, numbers), **settings)
@@ -53,15 +56,13 @@ def numbered_dataset(
     **settings: Any,
 ) -> Path:
     "A v2.1 recording of numbered frames, counted from `first`. Episodes take turns at `tasks` and add their `columns`."
-    takes = []
+    episodes = []
     for episode, length in enumerate(lengths):
         numbers = first + 1000 * episode + np.arange(length)
         action = np.stack([numbers, np.sin(numbers / 5)], 1).astype(np.float32)
-        values: dict[str, Any] = {
-            "observation.state": action / 2,
-            "action": action,
-            **(columns[episode] if columns else {}),
-        }
+        values: dict[str, Any] = {"observation.state": action / 2, "action": action}
+        if columns:
+            values.update(columns[episode])
         film = partial(write_numbered_video, numbers=numbers.tolist(), fps=fps, **settings)
-        takes.append(PlannedEpisode(tasks[episode % len(tasks)], values, dict.fromkeys(cameras, film)))
-    return record(root or Path(tempfile.mkdtemp()) / "numbered", takes, fps, info)
+        episodes.append(PlannedEpisode(tasks[episode % len(tasks)], values, dict.fromkeys(cameras, film)))
+    return record(root or Path(tempfile.mkdtemp()) / "numbered", episodes, fps, info)

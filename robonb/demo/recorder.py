@@ -4,6 +4,7 @@
 __all__ = ['record_video', 'PlannedEpisode', 'record']
 
 # %% ../../nbs/lib/demo/recorder.ipynb #06954bc0
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,7 +23,9 @@ from ..media.encode import frame_rate
 from ..media.index import open_video, stream_format
 from ..media.ranges import Array
 
-# %% ../../nbs/lib/demo/recorder.ipynb #bd0dc9a2
+_DATA_PATH, _VIDEO_PATH = STANDARD_PATHS["v2.1"]
+
+# %% ../../nbs/lib/demo/recorder.ipynb #07dc7f2d
 def record_video(
     path: Path,
     pictures: Iterable[Array],
@@ -38,13 +41,14 @@ def record_video(
         for number, picture in enumerate(pictures):
             if number == 0:
                 stream.height, stream.width, stream.pix_fmt = picture.shape[0], picture.shape[1], pix_fmt
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24" if picture.ndim == 3 else pix_fmt)))
+            frame = av.VideoFrame.from_ndarray(picture, "rgb24" if picture.ndim == 3 else pix_fmt)
+            container.mux(stream.encode(frame))
         for packet in stream.encode(None):
             if number < 2:  # in a clip this short, x265 leaves the decoding time uninitialised
                 packet.dts = packet.pts
             container.mux(packet)
 
-
+# %% ../../nbs/lib/demo/recorder.ipynb #7d33d7f5
 @dataclass(frozen=True)
 class PlannedEpisode:
     "One episode to record."
@@ -56,7 +60,7 @@ class PlannedEpisode:
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
-# %% ../../nbs/lib/demo/recorder.ipynb #542d7c8b
+# %% ../../nbs/lib/demo/recorder.ipynb #1c125185
 def _arrow(values: Array) -> pa.Array:
     flat = pa.array(values.ravel())
     return flat if values.size == len(values) else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])
@@ -64,7 +68,8 @@ def _arrow(values: Array) -> pa.Array:
 
 def _stats(values: Array) -> dict[str, list[float]]:
     rows = values.reshape(len(values), -1)
-    return {name: getattr(rows, name)(0).tolist() for name in ("min", "max", "mean", "std")} | {"count": [len(rows)]}
+    stats = {name: getattr(rows, name)(axis=0).tolist() for name in ("min", "max", "mean", "std")}
+    return stats | {"count": [len(rows)]}
 
 
 def _camera_feature(path: Path, fps: float) -> dict[str, Any]:
@@ -79,56 +84,75 @@ def _camera_feature(path: Path, fps: float) -> dict[str, Any]:
         "info": info,
     }
 
-# %% ../../nbs/lib/demo/recorder.ipynb #93b0bf17
-def record(root: Path, takes: Sequence[PlannedEpisode], fps: float, info: Mapping[str, Any] | None = None) -> Path:
-    "Write the takes as a v2.1 recording, with `info` added to its info.json."
-    data_path, video_path = STANDARD_PATHS["v2.1"]
-    tasks = list(dict.fromkeys(take.task for take in takes))
-    firsts = np.cumsum([0, *map(len, takes)])
+# %% ../../nbs/lib/demo/recorder.ipynb #c5a6f5d5
+def _all_columns(episode: PlannedEpisode, number: int, first_row: int, task_index: int, fps: float) -> dict[str, Array]:
+    rows = np.arange(len(episode))
+    bookkeeping: dict[str, Array] = {
+        "timestamp": (rows / fps).astype(np.float32),
+        "frame_index": rows,
+        "episode_index": np.full_like(rows, number),
+        "index": rows + first_row,
+        "task_index": np.full_like(rows, task_index),
+    }
+    columns = dict(episode.columns)
+    for name, values in bookkeeping.items():
+        columns.setdefault(name, values)
+    return columns
 
-    def file(template: str, number: int, camera: str = "") -> Path:
-        path = root / template.format(episode_chunk=number // 1000, episode_index=number, video_key=camera)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path
+# %% ../../nbs/lib/demo/recorder.ipynb #ec0f21bb
+def _episode_file(root: Path, template: str, number: int, camera: str = "") -> Path:
+    return root / template.format(episode_chunk=number // 1000, episode_index=number, video_key=camera)
 
-    def columns(number: int) -> dict[str, Array]:
-        take, rows = takes[number], np.arange(len(takes[number]))
-        numbering = {"frame_index": rows, "episode_index": rows * 0 + number, "index": rows + firsts[number]}
-        added = {
-            "timestamp": (rows / fps).astype(np.float32),
-            **numbering,
-            "task_index": rows * 0 + tasks.index(take.task),
-        }
-        return {**take.columns, **added, **take.columns}
 
-    def write(number: int) -> dict[str, Any]:
-        values = columns(number)
-        pq.write_table(pa.table({name: _arrow(column) for name, column in values.items()}), file(data_path, number))
-        for camera, film in takes[number].cameras.items():
-            film(file(video_path, number, camera))
-        return {"episode_index": number, "stats": {name: _stats(column) for name, column in values.items()}}
+def _write_episode(root: Path, episode: PlannedEpisode, number: int, columns: Mapping[str, Array]) -> None:
+    table = _episode_file(root, _DATA_PATH, number)
+    table.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table({name: _arrow(values) for name, values in columns.items()}), table)
+    for camera, film in episode.cameras.items():
+        video = _episode_file(root, _VIDEO_PATH, number, camera)
+        video.parent.mkdir(parents=True, exist_ok=True)
+        film(video)
 
-    write_jsonl(root / "meta/episodes_stats.jsonl", parallel_map(write, range(len(takes)), label="Recording"))
-    episodes = [{"episode_index": at, "tasks": [take.task], "length": len(take)} for at, take in enumerate(takes)]
-    write_jsonl(root / "meta/episodes.jsonl", episodes)
-    write_jsonl(root / "meta/tasks.jsonl", [{"task_index": at, "task": task} for at, task in enumerate(tasks)])
-    features = {camera: _camera_feature(file(video_path, 0, camera), fps) for camera in takes[0].cameras}
-    for name, column in columns(0).items():
-        features[name] = {"dtype": column.dtype.name, "shape": list(column.shape[1:]) or [1], "names": None}
-    description = {
+# %% ../../nbs/lib/demo/recorder.ipynb #dbc23978
+def _info(root: Path, episodes: Sequence[PlannedEpisode], columns: Mapping[str, Array], fps: float) -> dict[str, Any]:
+    cameras = episodes[0].cameras
+    features = {camera: _camera_feature(_episode_file(root, _VIDEO_PATH, 0, camera), fps) for camera in cameras}
+    for name, values in columns.items():
+        features[name] = {"dtype": values.dtype.name, "shape": list(values.shape[1:]) or [1], "names": None}
+    return {
         "codebase_version": "v2.1",
         "robot_type": None,
-        "total_episodes": len(takes),
-        "total_frames": int(firsts[-1]),
-        "total_tasks": len(tasks),
-        "total_videos": len(takes) * len(takes[0].cameras),
-        "total_chunks": -(-len(takes) // 1000),
+        "total_episodes": len(episodes),
+        "total_frames": sum(map(len, episodes)),
+        "total_tasks": len({episode.task for episode in episodes}),
+        "total_videos": len(episodes) * len(cameras),
+        "total_chunks": math.ceil(len(episodes) / 1000),
         "chunks_size": 1000,
         "fps": fps,
-        "splits": {"train": f"0:{len(takes)}"},
-        "data_path": data_path,
-        "video_path": video_path,
+        "splits": {"train": f"0:{len(episodes)}"},
+        "data_path": _DATA_PATH,
+        "video_path": _VIDEO_PATH,
         "features": features,
     }
-    write_json(root / "meta/info.json", description | dict(info or {}))
+
+# %% ../../nbs/lib/demo/recorder.ipynb #0e557917
+def record(root: Path, episodes: Sequence[PlannedEpisode], fps: float, info: Mapping[str, Any] | None = None) -> Path:
+    "Write the episodes as a v2.1 recording, with `info` added to its info.json."
+    tasks = list(dict.fromkeys(episode.task for episode in episodes))
+    first_rows = np.cumsum([0, *map(len, episodes)])
+
+    def columns_of(number: int) -> dict[str, Array]:
+        episode = episodes[number]
+        return _all_columns(episode, number, first_rows[number], tasks.index(episode.task), fps)
+
+    def write(number: int) -> dict[str, Any]:
+        columns = columns_of(number)
+        _write_episode(root, episodes[number], number, columns)
+        return {"episode_index": number, "stats": {name: _stats(values) for name, values in columns.items()}}
+
+    write_jsonl(root / "meta/episodes_stats.jsonl", parallel_map(write, range(len(episodes)), label="Recording"))
+    lines = [{"episode_index": at, "tasks": [one.task], "length": len(one)} for at, one in enumerate(episodes)]
+    write_jsonl(root / "meta/episodes.jsonl", lines)
+    write_jsonl(root / "meta/tasks.jsonl", [{"task_index": at, "task": task} for at, task in enumerate(tasks)])
+    write_json(root / "meta/info.json", _info(root, episodes, columns_of(0), fps) | dict(info or {}))
     return root

@@ -18,7 +18,9 @@ from .recorder import PlannedEpisode, record, record_video
 from ..formats.lerobot.layout import MODALITY
 from ..media.ranges import Array
 
-CAMERA, FPS = "observation.images.ego_view", 50
+CAMERA = "observation.images.ego_view"
+FPS = 50
+# The width of each group of joints, and of each column.
 _STATE = {"left_leg": 6, "right_leg": 6, "waist": 3, "left_arm": 7, "left_hand": 7, "right_arm": 7, "right_hand": 7}
 _WRISTS = {"left_wrist_pos": 3, "left_wrist_abs_quat": 4, "right_wrist_pos": 3, "right_wrist_abs_quat": 4}
 _OBSERVED = {"root_orientation": 4, "projected_gravity": 3, "cpp_rotation_offset": 4, "init_base_quat": 4}
@@ -29,12 +31,10 @@ _TELEOP = {
     "vr_3pt_position": 9, "vr_3pt_orientation": 18, "stream_mode": 1, "planner_mode": 1,
 }  # fmt: skip
 
-# %% ../../nbs/lib/demo/teleop.ipynb #5c01163c
-def teleop_columns(
-    length: int, seed: int, dropouts: Sequence[range] = (), planner: range = range(0)
-) -> dict[str, Array]:
-    "Smooth signals in the exporter's schema. The first fifth of a dropout is frozen, and the rest is zero."
-    random, moving = np.random.default_rng(seed), 0.85 * length / FPS
+# %% ../../nbs/lib/demo/teleop.ipynb #3f730b7a
+def _smooth_signals(length: int, seed: int) -> dict[str, Array]:
+    random = np.random.default_rng(seed)
+    moving = 0.85 * length / FPS
     # The operator all but holds still at both ends.
     seconds = np.interp(np.linspace(0, 1, length), [0, 0.08, 0.93, 1], [0, 0.005, moving, moving + 0.005])[:, None]
     widths = {"observation.state": 43, "observation.eef_state": 14, "action.wbc": 43, "action.motion_token": 64}
@@ -46,8 +46,17 @@ def teleop_columns(
         columns[name] = wave.astype(np.float32 if name.startswith("teleop.") and width != 1 else np.float64)
     for name in ("teleop.planner_speed", "teleop.planner_height"):
         columns[name] = columns[name].astype(np.float32)
+    return columns
+
+# %% ../../nbs/lib/demo/teleop.ipynb #8bf01ea2
+def teleop_columns(
+    length: int, seed: int, dropouts: Sequence[range] = (), planner: range = range(0)
+) -> dict[str, Array]:
+    "Smooth signals in the exporter's schema. The first fifth of a dropout is frozen, and the rest is zero."
+    columns = _smooth_signals(length, seed)
     walking = np.isin(np.arange(length), planner)
-    columns |= {MODE_COLUMN: np.where(walking, 2, 1).astype(np.int32), "teleop.planner_mode": walking.astype(np.int32)}
+    columns[MODE_COLUMN] = np.where(walking, 2, 1).astype(np.int32)
+    columns["teleop.planner_mode"] = walking.astype(np.int32)
     columns["teleop.smpl_frame_index"] = np.arange(length)
     poses = columns[POSE_COLUMN]
     poses[walking] = 0
@@ -56,28 +65,32 @@ def teleop_columns(
         poses[dropout[len(dropout) // 5 :]] = 0
     return columns
 
-# %% ../../nbs/lib/demo/teleop.ipynb #3ac25d21
+# %% ../../nbs/lib/demo/teleop.ipynb #67c3da07
+def _slices(widths: Mapping[str, int], **extra: str) -> dict[str, Any]:
+    "Groups that lie side by side in one column."
+    groups = {}
+    start = 0
+    for name, width in widths.items():
+        groups[name] = {"start": start, "end": start + width, **extra}
+        start += width
+    return groups
+
+
+def _whole_columns(widths: Mapping[str, int], prefix: str) -> dict[str, Any]:
+    "Groups that each have a column of their own."
+    return {name: {"start": 0, "end": width, "original_key": f"{prefix}.{name}"} for name, width in widths.items()}
+
+
 def _modality() -> dict[str, Any]:
-    def slices(widths: Mapping[str, int], **extra: str) -> dict[str, Any]:
-        ends = np.cumsum(list(widths.values())).tolist()
-        return {
-            name: {"start": end - width, "end": end, **extra}
-            for (name, width), end in zip(widths.items(), ends, strict=True)
-        }
-
-    def whole(widths: Mapping[str, int], prefix: str) -> dict[str, Any]:
-        return {name: {"start": 0, "end": width, "original_key": f"{prefix}.{name}"} for name, width in widths.items()}
-
+    wrists = _slices(_WRISTS, original_key="observation.eef_state")
     return {
-        "state": slices(_STATE)
-        | slices(_WRISTS, original_key="observation.eef_state")
-        | whole(_OBSERVED, "observation"),
-        "action": whole({"motion_token": 64}, "action") | whole(_TELEOP, "teleop"),
+        "state": _slices(_STATE) | wrists | _whole_columns(_OBSERVED, "observation"),
+        "action": _whole_columns({"motion_token": 64}, "action") | _whole_columns(_TELEOP, "teleop"),
         "video": {"ego_view": {"original_key": CAMERA}},
         "annotation": {"human.task_description": {"original_key": "task_index"}},
     }
 
-
+# %% ../../nbs/lib/demo/teleop.ipynb #7639b055
 def record_teleop(root: Path, takes: Sequence[PlannedEpisode], discarded: Sequence[int] = ()) -> Path:
     "Write takes of `teleop_columns` with the exporter's own metadata."
     config = {
@@ -89,13 +102,14 @@ def record_teleop(root: Path, takes: Sequence[PlannedEpisode], discarded: Sequen
     write_json(root / MODALITY, _modality())
     return record(root, takes, FPS, {"script_config": config, "discarded_episode_indices": list(discarded)})
 
-# %% ../../nbs/lib/demo/teleop.ipynb #53896eca
+# %% ../../nbs/lib/demo/teleop.ipynb #641e569b
 def _arm_take(
     seed: int, length: int, colour: str, dropouts: Sequence[range] = (), planner: range = range(0)
 ) -> PlannedEpisode:
     motion = pick_and_place(length, block_x=280 + 17 * seed)
     columns = teleop_columns(length, seed, dropouts, planner)
-    columns["action.wbc"][:, 29:31], columns["action.wbc"][:, 36] = motion.angles, motion.grip  # right arm and hand
+    columns["action.wbc"][:, 29:31] = motion.angles  # the right arm
+    columns["action.wbc"][:, 36] = motion.grip  # the right hand
     columns["observation.state"] = columns["action.wbc"][np.maximum(np.arange(length) - 3, 0)]  # it follows with a lag
     shade = {"red": "#d1372b", "blue": "#2b6fd1"}[colour]
     pictures = (draw_arm(motion, frame, shade) for frame in range(length))
