@@ -4,6 +4,7 @@
 __all__ = ['Node', 'ENTRIES', 'Choice', 'choices', 'select']
 
 # %% ../../../nbs/lib/stages/samples/choice.ipynb #da39d3f1
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from ...core.errors import ParameterError, abbreviate
 Node = dict[str, Any]
 ENTRIES = "list_of_datasets"
 
-# %% ../../../nbs/lib/stages/samples/choice.ipynb #da72c895
+# %% ../../../nbs/lib/stages/samples/choice.ipynb #37dd88cd
 @dataclass(frozen=True)
 class Choice:
     "One dataset of a config. `outer` is the node to build, with only this entry left in it."
@@ -24,6 +25,7 @@ class Choice:
 
     @property
     def entry(self) -> Node:
+        "The entry of the list, or the node itself if it has no list."
         listed = self.outer.get(ENTRIES) or self.outer
         return listed[0] if isinstance(listed, list) else listed
 
@@ -39,36 +41,56 @@ class Choice:
 
     @property
     def resolution(self) -> str | None:
-        found = (node.get("resolution") for node in (self.entry, self.outer, self.inner))
-        return next((str(value) for value in found if value is not None), None)
+        for node in (self.entry, self.outer, self.inner):
+            if node.get("resolution") is not None:
+                return str(node["resolution"])
+        return None
 
     def __str__(self) -> str:
         return "/".join(filter(None, [self.key, self.name]))
 
-# %% ../../../nbs/lib/stages/samples/choice.ipynb #63b5b8d9
+# %% ../../../nbs/lib/stages/samples/choice.ipynb #5baa8629
+def _choices_in(key: str, node: DictConfig) -> list[Choice]:
+    outer: Any = OmegaConf.to_container(node, resolve=True)
+    if not isinstance(outer.get(ENTRIES), list):
+        return [Choice(key, outer)]
+    return [Choice(key, deepcopy(outer | {ENTRIES: [entry]})) for entry in outer[ENTRIES] if isinstance(entry, dict)]
+
+
 def choices(config: DictConfig, section: str) -> list[Choice]:
     "Every dataset of `dataloader_train` or `dataloader_val`, in the config's order."
-    found, top = [], config.get(section)
-    loaders = (top.get("dataloaders") or {"": top}) if isinstance(top, DictConfig) else {}
-    for key, loader in ((key, loaders[key]) for key in loaders if isinstance(loaders[key], DictConfig)):
-        if not isinstance(node := (loader.get("dataloader") or loader).get("dataset"), DictConfig):
-            raise ParameterError(f"{section} has no dataloader.dataset{f' under {key}' * bool(key)}.")
-        listed = node.get(ENTRIES)
-        for at in range(len(listed)) if OmegaConf.is_list(listed) else [None]:
-            outer: Any = OmegaConf.to_container(node, resolve=True)
-            if at is None or isinstance(outer[ENTRIES][at], dict):
-                found.append(Choice(str(key), outer if at is None else outer | {ENTRIES: [outer[ENTRIES][at]]}))
+    top = config.get(section)
+    if not isinstance(top, DictConfig):
+        return []
+    loaders = top.get("dataloaders") or {"": top}
+    found = []
+    for key in loaders:
+        loader = loaders[key]
+        if not isinstance(loader, DictConfig):
+            continue
+        node = (loader.get("dataloader") or loader).get("dataset")
+        if not isinstance(node, DictConfig):
+            where = f" under {key}" if key else ""
+            raise ParameterError(f"{section} has no dataloader.dataset{where}.")
+        found += _choices_in(str(key), node)
     return found
 
-# %% ../../../nbs/lib/stages/samples/choice.ipynb #d8c0b26d
+# %% ../../../nbs/lib/stages/samples/choice.ipynb #0fd108e3
 def select(found: list[Choice], selector: str, section: str) -> Choice:
     "The one dataset that a selector names. An empty one names the first dataloader."
     if not found:
         raise ParameterError(f"The config's {section} has no dataset.")
     wanted = selector.strip()
-    matches = [one for one in found if (wanted in (one.key, one.name, str(one)) if wanted else one.key == found[0].key)]
+    if wanted:
+        matches = [one for one in found if wanted in (one.key, one.name, str(one))]
+    else:
+        matches = [one for one in found if one.key == found[0].key]
     if len(matches) == 1:
         return matches[0]
-    problem = f"{wanted!r} is ambiguous" if matches else f"there is no {wanted!r}"
-    names = abbreviate(list(map(str, matches or found)), 30)
-    raise ParameterError(f"In {section}, {problem if wanted else 'there are several'}. Give dataset, from: {names}.")
+    if not wanted:
+        problem = "there are several"
+    elif matches:
+        problem = f"{wanted!r} is ambiguous"
+    else:
+        problem = f"there is no {wanted!r}"
+    raise ParameterError(f"In {section}, {problem}. Give dataset, from: {abbreviate(matches or found, 30)}.")

@@ -22,12 +22,12 @@ from ...data.dataset import Dataset
 from .canvas import MODES, resolution_of
 from .choice import Choice, Node
 from .config import importable
-from .reader import Reader, ReadItem, seeded
+from .reader import Reader, VideoSize, seeded
 from .windows import ActionWindows, Item
 
 DERIVED = ("name", "prompt", "resolution", "raw_action_dim")
 
-# %% ../../../nbs/lib/stages/samples/collection.ipynb #2d45c805
+# %% ../../../nbs/lib/stages/samples/collection.ipynb #7906cce8
 class SampleArgs(dict[str, Any]):
     "A sample's arguments, as keys and as attributes."
 
@@ -37,8 +37,8 @@ class SampleArgs(dict[str, Any]):
         except KeyError:
             raise AttributeError(name) from None
 
-
-def _batched(value: Any) -> Any:
+# %% ../../../nbs/lib/stages/samples/collection.ipynb #c2a8e046
+def _with_batch_axis(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value[None]
     return torch.tensor([value]) if isinstance(value, Number) else [value]
@@ -46,10 +46,25 @@ def _batched(value: Any) -> Any:
 
 def as_batch(item: Item) -> Item:
     "An item as a batch of one."
-    return {key: _batched(value) for key, value in item.items()}
+    return {key: _with_batch_axis(value) for key, value in item.items()}
 
-# %% ../../../nbs/lib/stages/samples/collection.ipynb #c2a8e046
-def _quoted_values(node: Node) -> str:
+# %% ../../../nbs/lib/stages/samples/collection.ipynb #3bd783e3
+def _prompt(item: Item) -> str:
+    caption = item.get("ai_caption")
+    if isinstance(caption, Mapping):
+        return json.dumps(caption, ensure_ascii=False)
+    return caption or ""
+
+
+def _action_width(item: Item) -> int | None:
+    "The number of values in an action before padding."
+    width = item.get("raw_action_dim")
+    if "raw_action_dim" not in item and hasattr(item.get("action"), "shape"):
+        width = item["action"].shape[-1]
+    return None if width is None else int(width)
+
+# %% ../../../nbs/lib/stages/samples/collection.ipynb #69112ab8
+def _hint_about_quotes(node: Node) -> str:
     "A hint for a dataset that failed on a number or a switch that the config gives as text."
     values = Choice("", node).inner
     pattern = re.compile(r"[-+]?\.?\d[\d.,]*(e[-+]?\d+)?|true|false|none|null", re.IGNORECASE)
@@ -57,7 +72,7 @@ def _quoted_values(node: Node) -> str:
     return f". The config gives these as text: {abbreviate(keys, 8)}" if keys else ""
 
 
-def _built(node: Node, folder: Path | None) -> Any:
+def _build_dataset(node: Node, folder: Path | None) -> Any:
     views = {key: value for key, value in node.items() if isinstance(value, Dataset)}
     try:
         with importable(folder), seeded(0):
@@ -69,10 +84,10 @@ def _built(node: Node, folder: Path | None) -> Any:
         cause = error.__cause__ or error
         if isinstance(cause, RobonbError):
             raise cause from None
-        problem = f"{type(cause).__name__}: {cause}{_quoted_values(node)}"
+        problem = f"{type(cause).__name__}: {cause}{_hint_about_quotes(node)}"
         raise ParameterError(f"Cannot build {node.get('_target_')}: {problem}") from cause
 
-# %% ../../../nbs/lib/stages/samples/collection.ipynb #9cbecd89
+# %% ../../../nbs/lib/stages/samples/collection.ipynb #f6803af9
 @dataclass(repr=False)
 class EvalSamples:
     "A lazy, sized and re-iterable collection of `(sample_args, data_batch)`."
@@ -83,12 +98,13 @@ class EvalSamples:
     modes: Sequence[str]
     resolution: str | None
     stride: int
-    most: int | None
+    most: int | None  # samples in each mode
     overrides: Mapping[str, Any]
 
     @functools.cached_property
     def readers(self) -> list[Reader]:
-        return [Reader(_built(node, self.folder)) for node in self.nodes]
+        "A reader for each node."
+        return [Reader(_build_dataset(node, self.folder)) for node in self.nodes]
 
     @property
     def windows(self) -> list[ActionWindows]:
@@ -97,18 +113,23 @@ class EvalSamples:
 
     @functools.cached_property
     def indices(self) -> range:
+        "The positions in the dataset that are taken in each mode."
         lengths = [reader.length for reader in self.readers]
-        if None in lengths and (self.most is None or len(lengths) > 1):
+        if None not in lengths:
+            length = sum(filter(None, lengths))
+        elif self.most is not None and len(lengths) == 1:
+            length = self.most * self.stride
+        else:
             raise ParameterError(
                 "The dataset is a stream of unknown length: give num_samples, and the split train or val."
             )
-        length = (self.most or 0) * self.stride if None in lengths else sum(filter(None, lengths))
         if not length:
             raise ParameterError("The dataset has no samples in this split.")
         return range(0, length, self.stride)[: self.most]
 
     @property
     def names(self) -> list[str]:
+        "The name of each sample, in the order of iteration."
         return [f"{self.label}/{mode}/{index}" for mode in self.modes for index in self.indices]
 
     def __len__(self) -> int:
@@ -127,24 +148,35 @@ class EvalSamples:
 
     def by_index(self, indices: Sequence[int], modes: Sequence[str]) -> Iterator[list[tuple[SampleArgs, Item]]]:
         "For each of some ascending indices, its arguments and its item in each mode, from one read."
-        first, asked = 0, [MODES[0] if mode == "vision" else mode for mode in modes]  # no dataset knows `vision`
+        modes_to_read = [MODES[0] if mode == "vision" else mode for mode in modes]  # no dataset knows `vision`
+        first = 0  # the index of this reader's first sample
         for reader in self.readers:
             end = first + (reader.length or indices[-1] + 1)
             own = [index for index in indices if first <= index < end]
-            for index, reads in zip(own, reader.read([index - first for index in own], asked), strict=True):
-                yield [self._sample(index, *pair) for pair in zip(modes, reads, strict=True)]
+            items = reader.read([index - first for index in own], modes_to_read)
+            for index, in_each_mode in zip(own, items, strict=True):
+                pairs = zip(modes, in_each_mode, strict=True)
+                yield [self._sample(index, mode, item, size) for mode, (item, size) in pairs]
             first = end
 
-    def _sample(self, index: int, mode: str, read: ReadItem) -> tuple[SampleArgs, Item]:
-        (item, size), caption = read, read[0].get("ai_caption")
+    def _sample(self, index: int, mode: str, item: Item, size: VideoSize) -> tuple[SampleArgs, Item]:
         if mode == "vision":
-            item = {key: value for key, value in item.items() if key != "sequence_plan"} | {"mode": mode}
-        width = item.get("raw_action_dim", item["action"].shape[-1] if hasattr(item.get("action"), "shape") else None)
-        own = getattr(self.readers[0].dataset, "resolution", None)
-        derived = (
-            f"{self.label}/{mode}/{index}",
-            json.dumps(caption, ensure_ascii=False) if isinstance(caption, Mapping) else caption or "",
-            self.resolution or (own if isinstance(own, str) else resolution_of(*size) if size else None),
-            None if width is None else int(width),
+            item = item | {"mode": mode}
+            item.pop("sequence_plan", None)
+        arguments = SampleArgs(
+            name=f"{self.label}/{mode}/{index}",
+            prompt=_prompt(item),
+            resolution=self._resolution(size),
+            raw_action_dim=_action_width(item),
         )
-        return SampleArgs(zip(DERIVED, derived, strict=True), **self.overrides), item
+        arguments.update(self.overrides)
+        return arguments, item
+
+    def _resolution(self, size: VideoSize) -> str | None:
+        "The config's resolution, else the dataset's own, else the one that suits the video."
+        if self.resolution:
+            return self.resolution
+        own = getattr(self.readers[0].dataset, "resolution", None)
+        if isinstance(own, str):
+            return own
+        return resolution_of(*size) if size else None

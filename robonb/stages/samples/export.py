@@ -29,6 +29,7 @@ from ...data.dataset import Dataset
 from ...data.lazy import prepared
 from ...formats.io import open_dataset
 from ...formats.registry import find_dataset
+from .canvas import mode_in_words
 from .choice import Choice
 from .collection import EvalSamples
 from .evaluate import eval_samples, modes_of
@@ -44,7 +45,7 @@ if TYPE_CHECKING:
 TABLE = "samples.jsonl"
 _FILES = "|".join(map(re.escape, [ARGUMENTS, CONDITIONING, VIDEO, FIRST_FRAME, *(f"{key}.npy" for key in ACTIONS)]))
 
-# %% ../../../nbs/lib/stages/samples/export.ipynb #ac10a74a
+# %% ../../../nbs/lib/stages/samples/export.ipynb #649ff597
 @dataclass(frozen=True, repr=False)
 class ExportedSamples:
     "The outcome of `export_samples`. It can stand for the output's path."
@@ -67,28 +68,28 @@ class ExportedSamples:
 
     def summary(self) -> str:
         "A few lines for a terminal."
-        samples, kept = self.samples, len(self.samples) - self.written
-        lines = [
-            f"Wrote {counted(self.written, 'sample')} to {self.output_dir / samples.label}"
-            + f", and kept {kept:,}" * bool(kept)
-        ]
-        lines.append(f"{counted(len(samples.indices), 'window')} in each of {', '.join(samples.modes)}")
+        samples = self.samples
+        folder = self.output_dir / samples.label
+        kept = len(samples) - self.written
+        if not self.written:
+            lines = [f"Wrote nothing new: {folder} already had the {counted(kept, 'sample')}"]
+        elif kept:
+            lines = [f"Wrote {counted(self.written, 'sample')} to {folder}, and kept {kept:,} of an earlier run"]
+        else:
+            lines = [f"Wrote {counted(self.written, 'sample')} to {folder}"]
+        windows = counted(len(samples.indices), "window")
+        modes = f"{counted(len(samples.modes), 'mode')} ({', '.join(map(mode_in_words, samples.modes))})"
+        lines.append(f"{counted(len(samples), 'sample')} in all: {windows} in {modes}")
         if discarded := sum(one.discarded for one in samples.windows):
             lines.append(f"Left out {counted(discarded, 'discarded episode')}; remove_discarded=False keeps them")
         if self.normalised_with:
-            lines.append(f"Statistics for the actions: {self.normalised_with}")
+            lines.append(f"Statistics that normalise the actions: {self.normalised_with}")
         return "\n- ".join([*lines, *self.notes])
 
     __repr__ = summary
 
-
-def _write_part(samples: EvalSamples, output_dir: Path, indices: Sequence[int]) -> None:
-    for in_each_mode in samples.by_index(indices, samples.modes):
-        stop_if_asked()
-        write_samples(in_each_mode, output_dir)
-
-# %% ../../../nbs/lib/stages/samples/export.ipynb #1f87be5d
-def _sources_of_others(samples: EvalSamples) -> list[Dataset]:
+# %% ../../../nbs/lib/stages/samples/export.ipynb #cf42cdce
+def _sources_of_user_classes(samples: EvalSamples) -> list[Dataset]:
     "What a dataset class of the user's reads, as far as robonb can open it."
     found = []
     for node in samples.nodes:
@@ -98,23 +99,39 @@ def _sources_of_others(samples: EvalSamples) -> list[Dataset]:
                     found.append(open_dataset(root))
     return found
 
-
-def _settings(samples: EvalSamples) -> dict[str, str]:
+# %% ../../../nbs/lib/stages/samples/export.ipynb #379c6c6c
+def _made_from(samples: EvalSamples) -> dict[str, str]:
+    "Digests of everything that decides what is in a sample."
     with as_output_error(Path(tempfile.gettempdir())):  # measuring takes a scratch file
         normalisers = [one.normaliser for one in samples.windows]
     places = ("root", "cache_dir", "stats") if samples.windows else ()
     nodes = [{key: value for key, value in node.items() if key not in places} for node in samples.nodes]
     described = json.dumps(nodes, default=lambda value: getattr(value, "__qualname__", type(value).__name__))
     keys = [source_key(one.dataset) for one in samples.windows]
-    others = [] if keys else list(map(source_key, _sources_of_others(samples)))
+    data = [part for key in keys for part in key.data]
+    others = [] if keys else list(map(source_key, _sources_of_user_classes(samples)))
     return {
         "dataset": digest(described),
-        "source": digest(*(data for key in keys for data in key.data), *normalisers),
+        "source": digest(*data, *normalisers),
         "source_metadata": digest([key.metadata for key in keys], others),
         "sample_overrides": digest(samples.overrides),
     }
 
-# %% ../../../nbs/lib/stages/samples/export.ipynb #379c6c6c
+# %% ../../../nbs/lib/stages/samples/export.ipynb #80224ad0
+def _write_part(samples: EvalSamples, output_dir: Path, indices: Sequence[int]) -> None:
+    for in_each_mode in samples.by_index(indices, samples.modes):
+        stop_if_asked()
+        write_samples(in_each_mode, output_dir)
+
+
+def _most_parts(samples: EvalSamples, context: Context) -> int:
+    if any(reader.is_stream for reader in samples.readers):
+        return 1  # a stream must be read from its start
+    if context.executor:
+        return 64  # a worker elsewhere builds the dataset again for each part
+    return 1024
+
+# %% ../../../nbs/lib/stages/samples/export.ipynb #28e0f0d9
 def _write_missing(samples: EvalSamples, work: Path, intact: set[str], context: Context) -> int:
     "Write the windows that lack a mode, and say how many there were."
 
@@ -124,20 +141,25 @@ def _write_missing(samples: EvalSamples, work: Path, intact: set[str], context: 
     due = [index for index in samples.indices if not all(is_done(f"{mode}/{index}") for mode in samples.modes)]
     for one in samples.windows:
         prepared(one.episodes_of(due).select_cameras([one.camera]))
-    workers, executor = context.num_workers, context.executor
-    parts = in_parts(due, 1 if any(reader.is_stream for reader in samples.readers) else 64 if executor else 1024)
-    write = partial(_write_part, samples, work.parent)
-    parallel_map(write, parts, workers=workers, executor=executor, label="Writing", unit="windows", weight=len)
+    parallel_map(
+        partial(_write_part, samples, work.parent),
+        in_parts(due, _most_parts(samples, context)),
+        workers=context.num_workers,
+        executor=context.executor,
+        label="Writing",
+        unit="windows",
+        weight=len,
+    )
     return len(due)
 
-# %% ../../../nbs/lib/stages/samples/export.ipynb #80224ad0
+# %% ../../../nbs/lib/stages/samples/export.ipynb #ac0c240d
 def _export(samples: EvalSamples, output: Path, overwrite: bool, context: Context) -> ExportedSamples:
     folder = output / samples.label
     sources = [origin.root for one in samples.windows for origin in one.dataset.origins]
     chosen = {"model_mode": samples.modes, "sample_stride": samples.stride, "num_samples": samples.most}
     is_own = re.compile(rf"\w+/\d+/({_FILES})").fullmatch
     wanted = {f"{mode}/{index}" for mode in samples.modes for index in samples.indices}
-    settings = _settings(samples)
+    settings = _made_from(samples)
     with collection(
         folder, "samples", settings=settings, selection=chosen, overwrite=overwrite, sources=sources
     ) as files:
@@ -150,7 +172,7 @@ def _export(samples: EvalSamples, output: Path, overwrite: bool, context: Contex
         files.publish([*new, TABLE], obsolete, {"samples": len(samples), "statistics": statistics})
     return ExportedSamples(output, samples, written * len(samples.modes), statistics, files.aside.notes)
 
-# %% ../../../nbs/lib/stages/samples/export.ipynb #28e0f0d9
+# %% ../../../nbs/lib/stages/samples/export.ipynb #be172877
 @public
 @afresh()
 @with_options_of(eval_samples)
@@ -163,25 +185,41 @@ def export_samples(
     context: Context,
     **options: Any,
 ) -> "ExportedSamples | Scores":
-    """Write samples with their ground truth; or with the mode `vision`, score `generated_dir` against them.
+    """Write evaluation samples with their ground truth, or score generated videos against them.
 
-    The other options are those of `rb.eval_samples`.
+    The samples are those of `rb.eval_samples`, and this function takes all of its options. A run that was stopped
+    goes on where it was.
 
-    >>> rb.export_samples(dataset_path="my_set", output_dir="samples", sample_stride=100)
+    Args:
+        config_file: The training config, as YAML, JSON or a Python module. Give this or `dataset_path`.
+        output_dir: The folder for the samples. For scoring, it is the folder that already holds them.
+        generated_dir: The videos to score, with `model_mode="vision"`. Each is `<label>/<mode>/<index>.mp4`, or the
+            only video in a folder of that name.
+        overwrite: Replace samples that were made with other settings, or before the source changed.
+
+    Returns:
+        A result with `summary()` and a `table` of the samples. After scoring, the table has their PSNR and SSIM.
+
+    Example:
+        >>> rb.export_samples(dataset_path="my_set", output_dir="samples", sample_stride=100)
     """
     if options.get("gcs_credentials"):
         if context.credentials:
             raise ParameterError("gcs_credentials is another name of credentials. Give one of them.")
         context = replace(context, credentials=options["gcs_credentials"])
     modes = modes_of(options.get("model_mode", []))
-    if output_dir is None or ("vision" in modes if generated_dir is None else modes != ["vision"]):
+    is_export = generated_dir is None and "vision" not in modes
+    is_scoring = generated_dir is not None and modes == ["vision"]
+    if output_dir is None or not (is_export or is_scoring):
         raise ParameterError("Give output_dir. To score against it, add model_mode='vision' and generated_dir.")
     if generated_dir is None:
-        options |= {"cache_dir": context.cache_dir, "force_download": context.force_download}
+        options["cache_dir"] = context.cache_dir
+        options["force_download"] = context.force_download
         options["gcs_credentials"] = context.credentials
         return _export(eval_samples(config_file, **options), local_path(output_dir), overwrite, context)
     from robonb.stages.samples.score import score_videos
 
-    truth, generated = local_input(output_dir, context), local_input(generated_dir, context)
+    truth = local_input(output_dir, context)
+    generated = local_input(generated_dir, context)
     fetch([truth, generated])
     return score_videos(truth, generated, context)

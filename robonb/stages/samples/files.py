@@ -22,11 +22,14 @@ from ...media.encode import frame_rate
 from ...media.ranges import Array
 from .canvas import given_frames, sequence_plan
 
-ARGUMENTS, CONDITIONING, VIDEO, FIRST_FRAME = "sample_args.json", "conditioning.json", "video.mp4", "first_frame.png"
+ARGUMENTS = "sample_args.json"
+CONDITIONING = "conditioning.json"
+VIDEO = "video.mp4"
+FIRST_FRAME = "first_frame.png"
 ACTIONS = ("action", "action_raw", "action_recorded")
 
-# %% ../../../nbs/lib/stages/samples/files.ipynb #38894a63
-def _plain(value: Any) -> Any:
+# %% ../../../nbs/lib/stages/samples/files.ipynb #8967eaae
+def _as_plain_data(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -35,29 +38,33 @@ def _plain(value: Any) -> Any:
     return public or f"<{type(value).__name__}>"
 
 
-def _json(value: Any) -> bytes:
-    return json.dumps(value, default=_plain, ensure_ascii=False, indent=1).encode()
+def _json_bytes(value: Any) -> bytes:
+    return json.dumps(value, default=_as_plain_data, ensure_ascii=False, indent=1).encode()
 
-
+# %% ../../../nbs/lib/stages/samples/files.ipynb #ea2fcaf1
 def picture_files(frames: Array, fps: float) -> dict[str, bytes]:
     "uint8 `[F, H, W, 3]` as a video, and its first frame as an image."
-    with av.open(video := io.BytesIO(), "w", format="mp4") as container:
+    video = io.BytesIO()
+    with av.open(video, "w", format="mp4") as container:
         stream = container.add_stream("libx264rgb", frame_rate(fps), {"qp": "0", "preset": "ultrafast"})
-        stream.height, stream.width, stream.pix_fmt, stream.thread_count = frames.shape[1], frames.shape[2], "rgb24", 1
+        stream.height, stream.width = frames.shape[1:3]
+        stream.pix_fmt = "rgb24"
+        stream.thread_count = 1
         for picture in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
         container.mux(stream.encode(None))
-    Image.fromarray(frames[0]).save(image := io.BytesIO(), "PNG", compress_level=1)
+    image = io.BytesIO()
+    Image.fromarray(frames[0]).save(image, "PNG", compress_level=1)
     return {VIDEO: video.getvalue(), FIRST_FRAME: image.getvalue()}
 
-
-def _frames(item: Mapping[str, Any]) -> Array:
+# %% ../../../nbs/lib/stages/samples/files.ipynb #52a180ce
+def _frames_of(item: Mapping[str, Any]) -> Array:
     video = torch.as_tensor(item["video"]) if hasattr(item.get("video"), "shape") else torch.empty(0)
     if video.dtype != torch.uint8 or video.ndim != 4 or len(video) != 3:
         raise ParameterError(f"An item's video must be uint8 [3, T+1, H, W], not {video.dtype} {list(video.shape)}.")
     return np.ascontiguousarray(video.permute(1, 2, 3, 0).numpy())
 
-# %% ../../../nbs/lib/stages/samples/files.ipynb #28b832e2
+# %% ../../../nbs/lib/stages/samples/files.ipynb #b2494d56
 def _is_small(value: Any) -> bool:
     shape = getattr(value, "shape", ())
     return bool(np.size(shape) <= 2 and np.prod(shape) <= 4096)
@@ -65,24 +72,37 @@ def _is_small(value: Any) -> bool:
 
 def _conditioning(item: Mapping[str, Any], frames: int) -> dict[str, Any]:
     small = {key: value for key, value in item.items() if key not in ("video", *ACTIONS) and _is_small(value)}
-    facts: dict[str, Any] = json.loads(_json(small))
+    facts: dict[str, Any] = json.loads(_json_bytes(small))
     if "condition_frame_indexes_vision" not in (facts.get("sequence_plan") or ()):
         facts["sequence_plan"] = sequence_plan(item["mode"], frames - 1)
     return facts | {"given_frames": given_frames(facts["sequence_plan"], frames)}
 
-# %% ../../../nbs/lib/stages/samples/files.ipynb #52a180ce
+# %% ../../../nbs/lib/stages/samples/files.ipynb #374ea970
+def _action_files(item: Mapping[str, Any]) -> dict[str, bytes]:
+    files = {}
+    for key in ACTIONS:
+        if item.get(key) is not None:
+            content = io.BytesIO()
+            np.save(content, torch.as_tensor(item[key]).float().numpy())
+            files[f"{key}.npy"] = content.getvalue()
+    return files
+
+# %% ../../../nbs/lib/stages/samples/files.ipynb #c79e5e83
 def write_samples(samples: Sequence[tuple[Mapping[str, Any], Mapping[str, Any]]], output_dir: Path) -> None:
     "Write one window in each of its modes, given as arguments and items."
-    video, frames, pictures = None, np.empty(0), dict[str, bytes]()
+    last_video = None
+    frames = np.empty(0)
+    pictures: dict[str, bytes] = {}
     for arguments, item in samples:
-        if video is None or item.get("video") is not video:  # robonb's own windows share one tensor
-            video, before, frames = item.get("video"), frames, _frames(item)
-            if not np.array_equal(frames, before):
+        if last_video is None or item.get("video") is not last_video:  # robonb's own windows share one tensor
+            last_video = item.get("video")
+            new_frames = _frames_of(item)
+            if not np.array_equal(new_frames, frames):
+                frames = new_frames
                 pictures = picture_files(frames, float(item.get("conditioning_fps", 0)) or 10)
-        files = pictures | {CONDITIONING: _json(_conditioning(item, len(frames)))}
-        for key in (key for key in ACTIONS if item.get(key) is not None):
-            np.save(content := io.BytesIO(), torch.as_tensor(item[key]).float().numpy())
-            files[f"{key}.npy"] = content.getvalue()
-        for name, data in (files | {ARGUMENTS: _json(arguments)}).items():
+        files = pictures | _action_files(item)
+        files[CONDITIONING] = _json_bytes(_conditioning(item, len(frames)))
+        files[ARGUMENTS] = _json_bytes(arguments)
+        for name, data in files.items():
             with atomic_file(output_dir / arguments["name"] / name) as temporary:
                 temporary.write_bytes(data)

@@ -18,45 +18,54 @@ from ...core.storage import is_url, local_path
 from ...data.dataset import Dataset
 from ...data.history import recorded_as
 from .choice import Choice, Node
-from .roots import Rooting, as_list
+from .roots import RootOptions, as_list
 from .windows import ActionWindows, chosen_episodes
 
-# %% ../../../nbs/lib/stages/samples/validation.ipynb #2f0120e8
+_NAMED_LIKE_A_PATH = re.compile("(?!cache|cred).*(root|path|dir|file|url|repo_id)s?")
+
+# %% ../../../nbs/lib/stages/samples/validation.ipynb #c36a5033
 def _target_of(node: Node) -> Any:
+    target = node.get("_target_")
     with suppress(ImportError, ValueError):  # building it will say what is wrong
-        return get_object(target) if isinstance(target := node.get("_target_"), str) else target
+        return get_object(target) if isinstance(target, str) else target
     return None
 
 
 def is_windows(node: Node) -> bool:
-    return isinstance(target := _target_of(node), type) and issubclass(target, ActionWindows)
+    "Whether a node builds robonb's own windows."
+    target = _target_of(node)
+    return isinstance(target, type) and issubclass(target, ActionWindows)
 
 
 def _takes(node: Node, name: str) -> bool:
+    "Whether a node's class has this parameter."
     with suppress(TypeError, ValueError):
         return name in node or name in inspect.signature(_target_of(node)).parameters
     return False
 
-
+# %% ../../../nbs/lib/stages/samples/validation.ipynb #ae4174b0
 def _places_of(root: Any) -> list[str]:
     return [str(origin.root) for origin in root.origins] if isinstance(root, Dataset) else [str(root)]
 
 
-def locations(node: Node, rooting: Rooting) -> set[str]:
+def locations(node: Node, roots: RootOptions) -> set[str]:
     "Where a node's data lies, however that is spelt: its root, or without one whatever is named like a path."
-    like_paths = [key for key in node if re.fullmatch("(?!cache|cred).*(root|path|dir|file|url|repo_id)s?", key)]
-    keys = ["root"] if "root" in node else like_paths
-    places = [place for key in keys for root in as_list(node[key]) if root for place in _places_of(root)]
-    places += [mapped for place in places if (mapped := rooting.mapped(place))]
+    keys = ["root"] if "root" in node else list(filter(_NAMED_LIKE_A_PATH.fullmatch, node))
+    places = []
+    for key in keys:
+        for root in filter(None, as_list(node[key])):
+            places += _places_of(root)
+    places += list(filter(None, map(roots.mapped_place, places)))
     spelt = (place if is_url(place) else as_given(local_path(place)) for place in places)
     return {place.rstrip("/") for place in spelt}
 
 
-def is_held_out(inner: Node, trained_on: Sequence[Choice], rooting: Rooting) -> bool:
-    own = locations(inner, rooting)
-    return bool(own) and not any(own & locations(other.inner, rooting) for other in trained_on)
+def is_held_out(inner: Node, trained_on: Sequence[Choice], roots: RootOptions) -> bool:
+    "Whether a node's data lies apart from all that is trained on."
+    own = locations(inner, roots)
+    return bool(own) and not any(own & locations(other.inner, roots) for other in trained_on)
 
-# %% ../../../nbs/lib/stages/samples/validation.ipynb #3dd1a2c5
+# %% ../../../nbs/lib/stages/samples/validation.ipynb #0c9ced56
 def split_settings(inner: Node, split: str, held_out: bool) -> list[Node]:
     "What to set on the dataset's node, for each time that it is to be built."
     if held_out and inner.get("split", "full") == "full" and not inner.get("val_fraction"):
@@ -71,9 +80,14 @@ def split_settings(inner: Node, split: str, held_out: bool) -> list[Node]:
         )
     if split == "full" and has_flag and not has_split:
         return [{"is_val": False}, {"is_val": True}]
-    return [({"split": split} if has_split else {}) | ({"is_val": split == "val"} if has_flag else {})]
+    settings: Node = {}
+    if has_split:
+        settings["split"] = split
+    if has_flag:
+        settings["is_val"] = split == "val"
+    return [settings]
 
-# %% ../../../nbs/lib/stages/samples/validation.ipynb #484fb12f
+# %% ../../../nbs/lib/stages/samples/validation.ipynb #b684fe34
 def episodes_spec(node: Node) -> Node:
     "What in a node of `ActionWindows` decides its episodes."
     return {key: node[key] for key in inspect.signature(chosen_episodes).parameters if key in node}
@@ -86,19 +100,23 @@ def require_unseen(node: Node, training: Sequence[Node]) -> None:
         spec = episodes_spec(other)
         spec["remove_discarded"] = False  # a model may have been trained before they were discarded
         trained_on = chosen_episodes(**spec)
-        for key in own.keys() & {recorded_as(episode.recording) for episode in trained_on}:
+        shared = own.keys() & {recorded_as(episode.recording) for episode in trained_on}
+        if shared:
+            number = min(own[key].episode_index for key in shared)
             raise ParameterError(
-                f"The config trains on episode {own[key].episode_index}, so that is no validation data. Both need "
+                f"The config trains on episode {number}, so that is no validation data. Both need "
                 "the same val_fraction and seed, and training needs the split train."
             )
 
-
-def training_statistics(choice: Choice, trained_on: Sequence[Choice], rooting: Rooting) -> Any:
+# %% ../../../nbs/lib/stages/samples/validation.ipynb #ee3f9bfe
+def training_statistics(choice: Choice, trained_on: Sequence[Choice], roots: RootOptions) -> Any:
     "The `stats` for windows of `dataloader_val`: those of their counterpart in `dataloader_train`."
-    found = [one for one in trained_on if len(trained_on) == 1 or (one.name or one.key) == (choice.name or choice.key)]
-    if len(found) != 1 or not (node := found[0].inner).get("root"):
+    if len(trained_on) > 1:
+        trained_on = [one for one in trained_on if (one.name or one.key) == (choice.name or choice.key)]
+    if len(trained_on) != 1 or not trained_on[0].inner.get("root"):
         raise ParameterError("The validation data needs the training data's statistics: give stats in dataset_kwargs.")
-    roots = (
-        [rooting.local(rooting.mapped(root) or root) for root in as_list(node["root"])] if not node.get("stats") else []
-    )
-    return node.get("stats") or episodes_spec(node) | {"root": roots, "split": "train"}
+    node = trained_on[0].inner
+    if node.get("stats"):
+        return node["stats"]
+    folders = [roots.local_folder(roots.mapped_place(root) or root) for root in as_list(node["root"])]
+    return episodes_spec(node) | {"root": folders, "split": "train"}

@@ -28,33 +28,45 @@ from ...data.episode import Episode, camera_named, known_rate
 from ...data.lazy import indexed
 from ...formats.io import Opening, concat, opened
 from ...formats.registry import find_dataset
+from ...media.cameras import Size
 from ...media.ranges import Array
-from .canvas import canvas_for, fit, resolution_of, sequence_plan
-from .normalise import Normaliser, actions_of
+from .canvas import canvas_for, fit_to_canvas, resolution_of, sequence_plan
+from .normalise import Normaliser, actions_of, measure_normaliser, normaliser_from_stats
 from ..sources import DatasetParameter
 
 Item = dict[str, Any]
 _HELD_OUT = ("val", "validation", "valid", "test", "eval")
 
 # %% ../../../nbs/lib/stages/samples/windows.ipynb #7eeedcc0
-def _with_all_splits(root: Dataset | PathParameter, fps: float | None, context: Context) -> Dataset:
+def _open_root(root: Dataset | PathParameter, fps: float | None, context: Context) -> Dataset:
     if isinstance(root, Dataset):
         if fps not in (None, root.fps):
             raise ParameterError("fps is for a path. For a view, use rb.open_dataset(path, fps=...) or ds.resample.")
         return root
     folder = local_input(root, context)
-    found = find_dataset(folder)
-    options = dict(found[0].everything) if found else {}
-    if found and "fps" in found[0].options:
-        options["fps"] = fps
+    options: dict[str, Any] = {}
+    if found := find_dataset(folder):
+        format = found[0]
+        options |= format.everything
+        if "fps" in format.options:
+            options["fps"] = fps
     return opened(folder, Opening(**options), context)
 
 
-def _opened(root: Any, fps: float | None, cache_dir: Any) -> Dataset:
+def _open_roots(root: Any, fps: float | None, cache_dir: Any) -> Dataset:
     roots = root if isinstance(root, list) else [root]
-    return concat([_with_all_splits(one, fps, Context(cache_dir=cache_dir)) for one in roots])
+    return concat([_open_root(one, fps, Context(cache_dir=cache_dir)) for one in roots])
 
+# %% ../../../nbs/lib/stages/samples/windows.ipynb #89d7ef7b
+def _train_and_val(dataset: Dataset, val_fraction: float | None, seed: int) -> tuple[Dataset, Dataset]:
+    if val_fraction is not None:
+        return dataset.split(val_fraction, seed)
+    labels = np.array([episode.split for episode in dataset])
+    declared = [name for name in _HELD_OUT if name in labels]
+    val_name = declared[0] if declared else "val"
+    return dataset.select(labels == "train"), dataset.select(labels == val_name)
 
+# %% ../../../nbs/lib/stages/samples/windows.ipynb #473b3feb
 @checked
 def chosen_episodes(
     root: DatasetParameter | list[DatasetParameter],
@@ -66,28 +78,27 @@ def chosen_episodes(
     remove_discarded: bool = True,
 ) -> Dataset:
     "A split's episodes, of which there may be none. By default those to train on, if there are any, or else all."
-    dataset = _opened(root, fps, cache_dir)
-    if val_fraction is not None:
-        train, val = dataset.split(val_fraction, seed)
-    else:
-        labels = np.array([episode.split for episode in dataset])
-        held_out = next((name for name in _HELD_OUT if name in labels), "val")
-        train, val = dataset.select(labels == "train"), dataset.select(labels == held_out)
+    dataset = _open_roots(root, fps, cache_dir)
+    train, val = _train_and_val(dataset, val_fraction, seed)
     splits = {"train": train, "val": val, "full": dataset}
-    refuse_unknown([split := split or ("train" if len(train) else "full")], splits, "split")
+    if not split:
+        split = "train" if len(train) else "full"
+    refuse_unknown([split], splits, "split")
     if not remove_discarded:
         return splits[split]
     return splits[split].select([not episode.discarded for episode in splits[split]])
 
-# %% ../../../nbs/lib/stages/samples/windows.ipynb #89d7ef7b
-def _statistics(
+# %% ../../../nbs/lib/stages/samples/windows.ipynb #586db75c
+def _find_statistics(
     stats: Any, training: Dataset, keys: Sequence[str], width: int, reading: dict[str, Any]
 ) -> Normaliser | Dataset:
     "The percentiles, or the episodes to measure them on. `reading` has the options for another dataset."
     if isinstance(stats, dict) and "root" not in stats:
-        return Normaliser.supplied(stats, keys, width, "supplied")
-    if isinstance(stats, str | os.PathLike) and (path := input_path(stats, reading["cache_dir"])).is_file():
-        return Normaliser.supplied(read_json(path), keys, width, f"supplied in {path.name}")
+        return normaliser_from_stats(stats, keys, width, "supplied")
+    if isinstance(stats, str | os.PathLike):
+        path = input_path(stats, reading["cache_dir"])
+        if path.is_file():
+            return normaliser_from_stats(read_json(path), keys, width, f"supplied in {path.name}")
     if stats is not None:  # a root, or the settings that choose its episodes
         given = stats if isinstance(stats, dict) else {"root": stats, "split": "train"}
         training = chosen_episodes(**reading | given)
@@ -95,14 +106,37 @@ def _statistics(
         raise ParameterError(f"{training.name} has no training episodes. Give stats: a file, or the training dataset.")
     return training
 
-# %% ../../../nbs/lib/stages/samples/windows.ipynb #473b3feb
+# %% ../../../nbs/lib/stages/samples/windows.ipynb #3534bd46
 @functools.lru_cache(maxsize=16)
-def _rows(episode: Episode, action_keys: tuple[str, ...]) -> tuple[Array, Array]:
+def _actions_and_tasks(episode: Episode, action_keys: tuple[str, ...]) -> tuple[Array, Array]:
     return actions_of(episode, action_keys), episode["task_index"]
 
-# %% ../../../nbs/lib/stages/samples/windows.ipynb #fd4e3bbc
+# %% ../../../nbs/lib/stages/samples/windows.ipynb #cfff9f1b
+def _choose_camera(dataset: Dataset, asked: str | None) -> str:
+    colour = colour_cameras(dataset.features)
+    if not asked and colour:
+        return colour[0]
+    camera = camera_named(dataset.features, asked) if asked else ""
+    refuse_unknown([camera], colour, "colour camera")
+    return camera
+
+# %% ../../../nbs/lib/stages/samples/windows.ipynb #659b41cb
+def _count_idle(actions: Array) -> int:
+    changes = np.abs(np.diff(actions, axis=0))
+    return int((changes < 1e-3).all(axis=1).sum())
+
+# %% ../../../nbs/lib/stages/samples/windows.ipynb #7c611ff2
+def _caption(task: str, viewpoint: str, frames: int, fps: float, canvas: Size) -> str:
+    sentences = [task.strip().rstrip(".")]
+    if viewpoint:
+        sentences.append(f"Viewpoint: {viewpoint}")
+    height, width = canvas
+    sentences.append(f"{frames / fps:.2f} seconds at {fps:g} fps and {width}x{height}")
+    return ". ".join(filter(None, sentences)) + "."
+
+# %% ../../../nbs/lib/stages/samples/windows.ipynb #168d308b
 class ActionWindows(torch.utils.data.Dataset[Item]):
-    "Every window of `chunk_length` actions, in the order of episodes and then of frames."
+    "A torch dataset of every window of `chunk_length` actions, in the order of episodes and then of frames."
 
     @checked
     def __init__(
@@ -126,13 +160,34 @@ class ActionWindows(torch.utils.data.Dataset[Item]):
         cache_dir: PathParameter | None = None,
         remove_discarded: bool = True,
     ) -> None:
-        """The windows of a dataset, a view or a path, or of a list of them.
+        """Make the windows of a dataset, for a world model such as Cosmos.
 
-        `stats` gives the percentiles that normalise the actions: q01 and q99, a file, or the training dataset.
+        An item has `video` as uint8 `[3, T + 1, H, W]`, `action` as `[T, max_action_dim]`, and a caption.
 
-        >>> rb.ActionWindows(ds, chunk_length=16, camera="top")
+        Args:
+            root: A path, a dataset or a view, or a list of them.
+            chunk_length: The number of actions in a window, `T`.
+            split: `train`, `val` or `full`. By default it is `train`, or `full` if no episode is for training.
+            val_fraction: The share of episodes to draw for `val`, in place of the splits that the dataset declares.
+            seed: The seed of that draw.
+            camera: The camera of the video. By default it is the first colour camera.
+            action_keys: The columns of an action. By default `action`, or else the actions of modality.json.
+            stats: What normalises the actions: q01 and q99, a file of them, or the training dataset. By default
+                they are measured on this dataset's training episodes.
+            max_action_dim: Actions are padded with zeros to this many values.
+            resolution: The size of the canvas: 256, 480, 720 or 768. By default it follows the video's size.
+            mode: What the model is given: `forward_dynamics`, `inverse_dynamics`, or `policy` (also called `wam`).
+            viewpoint: Words for the camera's view, which go into each item and its caption.
+            domain_id: A number for the robot, which goes into each item.
+            name: A name for these windows. By default it is the dataset's.
+            fps: The frame rate, for a format that does not store one.
+            cache_dir: The folder for downloads and indexes.
+            remove_discarded: Leave the episodes that the operator discarded out of the windows and the statistics.
+
+        Example:
+            >>> rb.ActionWindows(ds, chunk_length=16, camera="top")
         """
-        whole = _opened(root, fps, cache_dir)
+        whole = _open_roots(root, fps, cache_dir)
         in_split = chosen_episodes(whole, split, val_fraction, seed, remove_discarded=False)
         if not len(in_split):
             raise ParameterError(f"{whole.name} declares no {split} split. Give a val_fraction, or use the split full.")
@@ -143,32 +198,34 @@ class ActionWindows(torch.utils.data.Dataset[Item]):
             )
         self.discarded = len(in_split) - len(dataset)  # episodes that were left out
         self.dataset = indexed(dataset)
+
         self.chunk_length = chunk_length
         self.max_action_dim = max_action_dim
         self.name = name or whole.name
         self.viewpoint = viewpoint
         self.domain_id = domain_id
         self.fps = known_rate(whole.fps)
-        colour = colour_cameras(whole.features)
-        self.camera = camera_named(whole.features, camera) if camera else next(iter(colour), "")
-        refuse_unknown([self.camera], colour, "colour camera")
-        size = picture_shape(whole.features[self.camera])[:2]
-        self.resolution = str(resolution or resolution_of(*size))
-        self.canvas, self.content = canvas_for(size[0], size[1], self.resolution)
+        self.camera = _choose_camera(whole, camera)
+        height, width = picture_shape(whole.features[self.camera])[:2]
+        self.resolution = str(resolution or resolution_of(height, width))
+        self.canvas, self.content = canvas_for(height, width, self.resolution)
+
         self.action_keys = find_action_keys(whole.features, whole.modality, action_keys)
         self.raw_action_dim = sum(math.prod(whole.features[key]["shape"]) for key in self.action_keys)
         if self.raw_action_dim > max_action_dim:
             raise ParameterError(
                 f"An action has {self.raw_action_dim} values. Raise max_action_dim, or choose action_keys."
             )
-        self._starts = list(accumulate((max(0, len(episode) - chunk_length) for episode in dataset), initial=0))
+
+        window_counts = [max(0, len(episode) - chunk_length) for episode in dataset]
+        self._starts = list(accumulate(window_counts, initial=0))  # the index of each episode's first window
         if not len(self):
             raise ParameterError(f"No episode of {whole.name} has the {chunk_length + 1} frames that a window needs.")
         training = chosen_episodes(whole, "train", val_fraction, seed, remove_discarded=remove_discarded)
         reading = {"fps": fps, "cache_dir": cache_dir, "remove_discarded": remove_discarded}
-        self._statistics = _statistics(stats, training, self.action_keys, self.raw_action_dim, reading)
+        self._statistics = _find_statistics(stats, training, self.action_keys, self.raw_action_dim, reading)
         self._default_mode = mode
-        sequence_plan(mode, chunk_length)
+        sequence_plan(mode, chunk_length)  # refuses an unknown mode
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -176,28 +233,29 @@ class ActionWindows(torch.utils.data.Dataset[Item]):
     def __getitem__(self, index: int) -> Item:
         index = range(len(self))[index]
         position = bisect.bisect_right(self._starts, index) - 1
-        episode, start, count = self.dataset[position], index - self._starts[position], self.chunk_length
-        video = fit(episode.frames(self.camera, slice(start, start + count + 1), threads=1), self.canvas, self.content)
-        all_actions, task_numbers = _rows(episode, tuple(self.action_keys))
-        recorded = all_actions[start : start + count]
+        episode = self.dataset[position]
+        start = index - self._starts[position]
+        end = start + self.chunk_length
+        frames = episode.frames(self.camera, slice(start, end + 1), threads=1)
+        all_actions, task_numbers = _actions_and_tasks(episode, tuple(self.action_keys))
+        recorded = all_actions[start:end]
         actions = self.normaliser(recorded)
-        still = int((np.abs(np.diff(actions, axis=0)) < 1e-3).all(axis=1).sum())
-        numbers = {
-            "raw_action_dim": self.raw_action_dim,
-            "conditioning_fps": round(self.fps),
-            "domain_id": self.domain_id,
-        }
-        numbers |= {"idle_frames": still, "episode_index": episode.episode_index, "start_frame": start}
+        task = episode.label("task", int(task_numbers[start]))
         item = {
-            "video": torch.from_numpy(video).permute(3, 0, 1, 2),
+            "video": torch.from_numpy(fit_to_canvas(frames, self.canvas, self.content)).permute(3, 0, 1, 2),
             "action": torch.from_numpy(np.pad(actions, [(0, 0), (0, self.max_action_dim - self.raw_action_dim)])),
             "action_raw": torch.from_numpy(actions),
             "action_recorded": torch.from_numpy(recorded.copy()),
-            "ai_caption": self._caption(episode.label("task", int(task_numbers[start]))),
+            "ai_caption": _caption(task, self.viewpoint, len(frames), self.fps, self.canvas),
             "viewpoint": self.viewpoint,
             "image_size": torch.tensor([*self.canvas, *self.content], dtype=torch.float32),
             "action_processing_record": asdict(self.normaliser),
-            **{key: torch.tensor(number) for key, number in numbers.items()},
+            "raw_action_dim": torch.tensor(self.raw_action_dim),
+            "conditioning_fps": torch.tensor(round(self.fps)),
+            "domain_id": torch.tensor(self.domain_id),
+            "idle_frames": torch.tensor(_count_idle(actions)),
+            "episode_index": torch.tensor(episode.episode_index),
+            "start_frame": torch.tensor(start),
         }
         return self.in_mode(item, self._default_mode)
 
@@ -212,12 +270,6 @@ class ActionWindows(torch.utils.data.Dataset[Item]):
     @functools.cached_property
     def normaliser(self) -> Normaliser:
         "Measured when it is first needed, from the rows alone."
-        if isinstance(found := self._statistics, Normaliser):
-            return found
-        return Normaliser.measured(found, self.action_keys, f"the {len(found)} training episodes of {found.name}")
-
-    def _caption(self, task: str) -> str:
-        height, width = self.canvas
-        view = f"Viewpoint: {self.viewpoint}" if self.viewpoint else ""
-        facts = f"{(self.chunk_length + 1) / self.fps:.2f} seconds at {self.fps:g} fps and {width}x{height}"
-        return ". ".join(filter(None, [task.strip().rstrip("."), view, facts])) + "."
+        if isinstance(self._statistics, Normaliser):
+            return self._statistics
+        return measure_normaliser(self._statistics, self.action_keys)

@@ -1,10 +1,16 @@
+import logging.handlers
 import os
+import re
 import uuid
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import av
 import datasets
 import numpy as np
 import pytest
+import transformers
+from huggingface_hub.utils import _http as hub_http
 from support.colour_bars import assert_shows_bars, colour_bars
 from support.helpers import contents, decode_all, read_lines
 from support.jobs import last_line, run_job, shown_as
@@ -15,7 +21,8 @@ import robonb as rb
 from robonb.demo.droid import droid_features, write_tfds
 from robonb.demo.numbered import numbered_dataset, paint_number, read_numbers
 from robonb.formats.rlds.known import KNOWN, Known
-from robonb.stages.oxe import clips
+from robonb.stages.oxe import clips, exporter
+from robonb.stages.oxe.table import load_text_model
 
 COLUMNS = (
     "id task lang_vector data_source frames is_robot quality_label preference_group_id preference_rank partial_success"
@@ -137,9 +144,55 @@ def test_every_skip_is_counted_and_the_limit_is_exact(tmp_path, export, capsys):
         assert sorted(output.rglob("*.mp4")) == [output.parent / path for path in rows["frames"]]
 
 
-def test_an_empty_export_has_the_whole_schema(tmp_path, export):
+def test_an_empty_export_has_the_whole_schema_and_says_that_it_is_empty(tmp_path, export):
     rows = export(filmed(tmp_path, [("", [[LIT]])]))
     assert len(rows) == 0 and rows.column_names == COLUMNS.split()
+    assert rows.summary().startswith("Wrote no clips") and "Skipped 1 episode: no task" in rows.summary()
+
+
+@pytest.mark.parametrize(
+    ("limit", "exported", "rest"),
+    [(1, 1, "3 episodes: the limit of 1 clip was reached"), (None, 3, "1 episode: past Robometer's cap")],
+)
+def test_the_summary_accounts_for_every_episode(tmp_path, export, monkeypatch, capsys, limit, exported, rest):
+    monkeypatch.setitem(KNOWN, "robot", Known(most_episodes=5))
+    root = filmed(tmp_path, [("", [[LIT]]), ("a", [[DARK]]), *[("b", [[LIT]])] * 4])
+    rows = export(root, max_trajectories=limit)
+    summary = rows.summary()
+    assert isinstance(rows, datasets.Dataset) and capsys.readouterr().out == f"{summary}\n"
+    assert f"of {exported} episode" in summary and "The source has 6 episodes" in summary and rest in summary
+    assert exported + sum(map(int, re.findall(r"Skipped (\d+) episode", summary))) == 6
+
+
+@pytest.mark.parametrize("limit", [None, 2])
+def test_the_bar_ends_full_whatever_is_skipped(tmp_path, export, monkeypatch, limit):
+    totals, steps = [], []
+    monkeypatch.setattr(
+        exporter, "progress_bar", lambda _, total, unit: totals.append(total) or nullcontext(steps.append)
+    )
+    export(filmed(tmp_path, [("", [[LIT]]), ("a", [[DARK]]), *[("b", [[LIT]])] * 2]), max_trajectories=limit)
+    assert totals == [sum(steps)] and min(steps) >= 0
+
+
+def test_libraries_are_quiet_and_keep_their_settings(tmp_path, export, capsys, caplog):
+    root = numbered_rlds(tmp_path, [2])
+    capsys.readouterr(), caplog.clear()
+    export(root)
+    assert capsys.readouterr().err == "" and caplog.messages == []
+    assert datasets.is_progress_bar_enabled() and transformers.utils.logging.is_progress_bar_enabled()
+
+
+def test_only_the_hubs_advice_to_log_in_is_dropped(monkeypatch):
+    def load(source):
+        for text in ("You are sending unauthenticated requests to the HF Hub.", "This model is deprecated."):
+            headers = SimpleNamespace(get_list=lambda name, text=text: [f"{uuid.uuid4()}; {text}"])
+            hub_http._warn_on_warning_headers(SimpleNamespace(headers=headers))
+
+    warned = logging.handlers.BufferingHandler(10)
+    monkeypatch.setattr(hub_http.logger, "handlers", [warned])
+    monkeypatch.setattr("sentence_transformers.SentenceTransformer", load)
+    load_text_model("owner/model")
+    assert [record.getMessage() for record in warned.buffer] == ["This model is deprecated."]
 
 
 def test_known_failures_are_labelled(tmp_path, export):
@@ -308,6 +361,7 @@ def test_bridge_with_the_real_text_model(tmp_path):
 def test_the_job_from_a_terminal(tmp_path):
     code, shown, outputs = run_job("oxe", tmp_path)
     assert code == 0 and "Wrote 15 clips of 5 episodes" in shown and "Skipped 1 episode: no task" in shown
+    assert not [one.text for one in outputs if one.get("name") == "stderr" and "IProgress" not in one.text]
     assert len(shown_as(outputs, "image/jpeg")) == 1 and "failure" in shown_as(outputs, "text/html")[0]
     code, shown, _ = run_job("oxe", tmp_path, "-p", "dataset_path", BRIDGE)
     assert code == 1 and "output_dir" in last_line(shown)

@@ -15,7 +15,7 @@ from support.rlds_data import numbered_rlds
 
 import robonb as rb
 from robonb.demo.numbered import numbered_dataset, read_numbers
-from robonb.stages.samples.canvas import CANVASES, canvas_for, fit, resolution_of
+from robonb.stages.samples.canvas import CANVASES, canvas_for, fit_to_canvas, resolution_of
 from robonb.stages.samples.files import picture_files
 
 MODES = ["forward_dynamics", "inverse_dynamics", "policy"]
@@ -378,7 +378,7 @@ def test_any_video_fits_its_canvas():
         padded = torch.nn.functional.pad(
             shrunk, pads, "reflect" if pads[1] < content[1] and pads[3] < content[0] else "replicate"
         )
-        assert np.abs(fit(picture, canvas, content) - padded.permute(0, 2, 3, 1).numpy()).max() < 2
+        assert np.abs(fit_to_canvas(picture, canvas, content) - padded.permute(0, 2, 3, 1).numpy()).max() < 2
     assert [resolution_of(*size) for size in [(256, 999), (257, 300), (961, 961), (880, 1184)]] == [
         "256",
         "480",
@@ -398,7 +398,13 @@ def test_an_export_reads_each_window_once_and_resumes(config, tmp_path):
         json.loads((output / f"bridge/{mode}/0/conditioning.json").read_text())["given_frames"] for mode in MODES
     ] == [[0], [0, 1, 2, 3, 4], [0]]
     (folder / "sample_args.json").unlink()
-    assert rb.export_samples(path, output).written == 3 and contents(output) == before
+    result = rb.export_samples(path, output)
+    assert result.written == 3 and contents(output) == before
+    assert result.summary().splitlines() == [
+        f"Wrote 3 samples to {output / 'bridge'}, and kept 6 of an earlier run",
+        "- 9 samples in all: 3 windows in 3 modes (forward dynamics, inverse dynamics, policy)",
+    ]
+    assert rb.export_samples(path, output).summary().startswith("Wrote nothing new")
     with pytest.raises(rb.OutputError, match="overwrite"):
         rb.export_samples(path, output, dataset_split="train")
     rb.export_samples(path, output, model_mode="policy", num_samples=1, overwrite=True)
@@ -420,6 +426,8 @@ def test_scores_leave_out_what_was_given_and_name_what_is_missing(tmp_path):
         frames[0], frames[:, 64:] = 0, 255
         return frames
 
+    nothing = rb.export_samples(output_dir=truth, model_mode="vision", generated_dir=truth)
+    assert nothing.summary().startswith("Scored none of 18 samples")
     generate("arm/policy/0", wrong_where_it_is_free)
     generate("arm/policy/1", lambda frames: (frames ^ 4)[:, :64, :96], "/vision.mp4")
     generate("arm/policy/2", lambda frames: frames[1:])
@@ -431,6 +439,7 @@ def test_scores_leave_out_what_was_given_and_name_what_is_missing(tmp_path):
     ] == pytest.approx(20 * np.log10(255 / 4))
     assert table["status"].tolist()[-5:] == ["scored", "another length or size", "unreadable", "missing", "missing"]
     assert len(scores.missing) == 8 and "missing (8): arm/forward_dynamics/0" in scores.summary()
+    assert "arm, policy: mean PSNR" in scores.summary() and "over 2 samples" in scores.summary()
 
 
 @pytest.mark.full
@@ -439,6 +448,7 @@ def test_the_job_from_a_terminal(tmp_path):
     assert (
         code == 0 and "generated demo" in shown and "5 training episodes" in shown and shown_as(outputs, "image/jpeg")
     )
+    assert not [one.text for one in outputs if one.get("name") == "stderr" and "IProgress" not in one.text]
     output = next(tmp_path.glob("robonb-demo-*/output"))
     shutil.copy(output / "teleop/policy/0/video.mp4", output / "teleop/policy/0/mine.mp4")
     code, shown, outputs = run_job(
