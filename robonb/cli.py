@@ -75,7 +75,7 @@ def run_job(job: JobEntry, arguments: dict[str, Any]) -> None:
     function = job.function()
     with naming_extras(job.extras):
         result = function(**or_demo(arguments, job.name))
-    if hasattr(result, "summary"):  # export_oxe prints its own
+    if not job.prints_summary:
         announce(result.summary())
     announce(settings_line(function, arguments))
     if job.name == "check":

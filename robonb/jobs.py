@@ -80,7 +80,7 @@ class Job:
             summary: What the job did. The settings that differ from robonb's defaults are added to it.
         """
         self._show(f"{summary}\n{self._settings}")
-        announce(self.summary.text, in_report=False)
+        announce(self._settings if self._entry.prints_summary else self.summary.text, in_report=False)
 
 # %% ../nbs/lib/jobs.ipynb #87eef445
 _REPORT_PARTS = {

@@ -18,6 +18,8 @@ METHODS = [name for name, member in inspect.getmembers(rb.Dataset, inspect.isfun
 
 def assert_is_documented(function):
     signature = inspect.signature(function)
+    if inspect.isclass(function) and ">>> " not in function.__doc__:
+        function = function.__init__
     assert set(signature.parameters) - {"self"} == set(described_arguments(function))
     assert ">>> " in function.__doc__
     assert "Annotated" not in str(signature) and " at 0x" not in str(signature)

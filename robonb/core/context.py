@@ -133,5 +133,5 @@ def public(function: Callable[..., Result]) -> Callable[..., Result]:
             return function(*args, **keywords, context=context)
 
     set_signature(call, flat)
-    add_described_arguments(call, groups.values())
+    add_described_arguments(call, [base for group in groups.values() for base in reversed(group.__mro__)])
     return checked(call)

@@ -27,6 +27,7 @@ class JobEntry:
     extras: str = ""  # what `pip install` needs for it
     input_name: str = "dataset_path"  # the parameter that a command's plain arguments go to
     takes_several: bool = False
+    prints_summary: bool = False  # whether the function does so by itself
 
     def function(self) -> Callable[..., Any]:
         "The job's function. Raises `MissingExtraError` if it needs a package that is not installed."
@@ -40,7 +41,7 @@ _ENTRIES = [
     JobEntry("check", "Say whether a dataset will train, and how to fix it.", "robonb:check"),
     JobEntry("clean", "Remove stale frames and discarded episodes.", "robonb:clean", takes_several=True),
     JobEntry("convert", "Convert, edit and merge datasets.", "robonb:convert", takes_several=True),
-    JobEntry("oxe", "Export clips for Robometer.", "robonb:export_oxe", extras="rlds,models"),
+    JobEntry("oxe", "Export clips for Robometer.", "robonb:export_oxe", extras="rlds,models", prints_summary=True),
     JobEntry("droid", "Prepare DROID for openpi.", "robonb:prepare_droid", extras="rlds", input_name="data_dir"),
     JobEntry("latents", "Encode video latents for LingBot-VA.", "robonb:encode_latents", extras="models"),
     JobEntry("samples", "Write evaluation samples, or score videos.", "robonb:export_samples", extras="torch"),

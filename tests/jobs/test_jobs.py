@@ -71,6 +71,13 @@ def test_a_name_that_is_set_for_nothing_is_refused(later_cells, refused):
         refuse_misspelt(kernel, inspect.signature(rb.clean).parameters)
 
 
+def test_every_link_to_a_notebook_or_a_page_leads_somewhere():
+    pages = [*REPO.glob("*.md"), *REPO.glob("docs/*.md"), *REPO.glob("nbs/**/*.ipynb")]
+    pages = [page for page in pages if ".ipynb_checkpoints" not in page.parts]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\(([\w./]+\.(?:ipynb|md))", page.read_text())]
+    assert links and not [(page.name, link) for page, link in links if not (page.parent / link).exists()]
+
+
 def test_notebooks_are_committed_without_outputs():
     notebooks = [path for path in REPO.glob("nbs/**/*.ipynb") if ".ipynb_checkpoints" not in path.parts]
     cells = [(path.name, cell) for path in notebooks for cell in json.loads(path.read_text())["cells"]]
