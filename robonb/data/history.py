@@ -24,6 +24,16 @@ class Take(NamedTuple):
     fingerprint: str
     episode_index: int
 
+    @property
+    def day(self) -> tuple[str, str]:
+        "What all takes of one recording have in common."
+        return self.source, self.fingerprint
+
+    @property
+    def identity(self) -> tuple[str, int]:
+        "What stays the same when the folder is renamed."
+        return self.fingerprint, self.episode_index
+
 
 def recorded_as(recording: Recording) -> Take:
     "What an episode has in common with all copies and pieces of it."
@@ -56,7 +66,7 @@ def first_repeat(groups: Iterable[Iterable["Episode"]]) -> "tuple[Episode, Episo
     "Two episodes of different groups that share a recorded frame, if there are any. A folder may have been renamed."
     earlier: dict[tuple[str, int], list[Episode]] = {}
     for group in groups:
-        takes = [(recorded_as(episode.recording)[1:], episode) for episode in group]
+        takes = [(recorded_as(episode.recording).identity, episode) for episode in group]
         for take, episode in takes:
             for other in earlier.get(take, []):
                 if _is_same_take(episode, other) and np.isin(recorded_frames(episode), recorded_frames(other)).any():
