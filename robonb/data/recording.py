@@ -23,20 +23,20 @@ from ..core.storage import is_mirrored
 from .columns import BOOKKEEPING, Features, from_numpy, row_bytes
 from ..media.cameras import FrameSource
 
-# %% ../../nbs/lib/data/recording.ipynb #6fd8e240
-def _state(path: str) -> tuple[int, int] | None:
+# %% ../../nbs/lib/data/recording.ipynb #9da44f50
+def _size_and_time(path: str) -> tuple[int, int] | None:
     try:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
     return status.st_size, status.st_mtime_ns
 
-
+# %% ../../nbs/lib/data/recording.ipynb #f66a3464
 class Watch:
     "The state of a dataset's metadata files at the moment of opening."
 
     def __init__(self, metadata: Iterable[Path]) -> None:
-        self.states = {str(path): _state(str(path)) for path in metadata}
+        self.states = {str(path): _size_and_time(str(path)) for path in metadata}
         self.first_read: dict[str, tuple[int, int]] = {}
         changed_at = [os.stat(path).st_ctime_ns for path, state in self.states.items() if state]
         self.opened_ns = max([time.time_ns(), *changed_at])  # a file server's clock may be ahead of ours
@@ -44,22 +44,27 @@ class Watch:
     def changed_file(self, data: Iterable[Path]) -> str | None:
         "A metadata file that has changed since, or one of these data files that has."
         for name, state in self.states.items():
-            if _state(name) != state:
+            if _size_and_time(name) != state:
                 return name
-        for path in (path for path in data if not is_mirrored(path)):  # those arrive after the opening
+        for path in data:
+            if is_mirrored(path):  # a bucket's files arrive after the opening
+                continue
             with suppress(OSError):  # the reader says what is wrong with such a file
-                status = os.stat(path)
-                state = status.st_size, status.st_mtime_ns
-                if self.first_read.setdefault(str(path), state) != state:
-                    return str(path)
-                # A new link or mode changes only the ctime. A file that is moved in also changes its folder.
-                if status.st_ctime_ns <= self.opened_ns:
-                    continue
-                if max(status.st_mtime_ns, os.stat(path.parent).st_mtime_ns) > self.opened_ns:
+                if self._data_has_changed(path):
                     return str(path)
         return None
 
-# %% ../../nbs/lib/data/recording.ipynb #9da44f50
+    def _data_has_changed(self, path: Path) -> bool:
+        status = os.stat(path)
+        state = status.st_size, status.st_mtime_ns
+        if self.first_read.setdefault(str(path), state) != state:
+            return True
+        if status.st_ctime_ns <= self.opened_ns:
+            return False
+        # A new link or mode changes only the ctime. A file that is moved in also changes its folder.
+        return max(status.st_mtime_ns, os.stat(path.parent).st_mtime_ns) > self.opened_ns
+
+# %% ../../nbs/lib/data/recording.ipynb #118d417a
 class Origin:
     "A stored dataset. `opened_with` are the arguments with which its class opens it again in another process."
 
@@ -78,11 +83,13 @@ class Origin:
     declared_dtypes: Mapping[str, Any] = {}  # what the metadata claims, where `features` has what is stored
 
     def __init__(self, root: Path, metadata: Iterable[Path], opened_with: tuple[Any, ...]) -> None:
-        self.root, self.watch, self.opened_with = root, Watch(metadata), opened_with
+        self.root = root
+        self.watch = Watch(metadata)
+        self.opened_with = opened_with
         self.key = digest(opened_with, self.watch.states)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopened, (type(self), self.opened_with, self.key)
+        return _reopen, (type(self), self.opened_with, self.key)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -90,7 +97,7 @@ class Origin:
         return self.key
 
     def prepare(self, recordings: Iterable["Recording"], context: Context) -> None:
-        "Of a lazy dataset: do in parallel what touching each of these would do one by one."
+        "Index these recordings in parallel. Only a lazy dataset has anything to do."
 
     def own_files(self) -> set[str]:
         "The files that the reader understands, relative to `root`."
@@ -101,7 +108,7 @@ class Origin:
         return False
 
     def require_complete(self) -> None:
-        "Of a format that is written: raise `DamagedError` unless each file holds what the metadata says."
+        "Raise `DamagedError` unless each file holds what the metadata says. A format with a writer defines it."
         raise NotImplementedError
 
     def require_unchanged(self, data: Iterable[Path] = ()) -> None:
@@ -110,9 +117,9 @@ class Origin:
             name = os.path.relpath(changed, self.root)
             raise RobonbError(f"{self.root} was rewritten after it was opened: {name} has changed. Open it again.")
 
-# %% ../../nbs/lib/data/recording.ipynb #f66a3464
+# %% ../../nbs/lib/data/recording.ipynb #80b4bd82
 @functools.lru_cache(maxsize=64)
-def _reopened(kind: Any, opened_with: tuple[Any, ...], key: str) -> Origin:
+def _reopen(kind: Any, opened_with: tuple[Any, ...], key: str) -> Origin:
     origin: Origin = kind(*opened_with)
     if origin.key != key:
         raise RobonbError(f"{origin.root} was rewritten after it was opened. Open it again.")
@@ -122,7 +129,7 @@ def _reopened(kind: Any, opened_with: tuple[Any, ...], key: str) -> Origin:
 def _recording_at(origin: Origin, position: int) -> "Recording":
     return origin.recordings[position]
 
-# %% ../../nbs/lib/data/recording.ipynb #408f8817
+# %% ../../nbs/lib/data/recording.ipynb #4f884bf9
 class Recording(ABC):
     "A stored episode, at a `position` among its origin's."
 
@@ -135,7 +142,9 @@ class Recording(ABC):
     stores_bookkeeping: Collection[str] = ()  # the bookkeeping columns that `read` gives
 
     def __init__(self, origin: Origin, position: int) -> None:
-        self.origin, self.position, self.episode_index = origin, position, position
+        self.origin = origin
+        self.position = position
+        self.episode_index = position  # a reader replaces it if the format stores a number
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _recording_at, (self.origin, self.position)
@@ -154,11 +163,13 @@ class Recording(ABC):
         if not added:
             return self.read(columns)
         stored = self.read([name for name in columns if name not in added])
-        return pa.table({name: _bookkeeping(self, name) if name in added else stored[name] for name in columns})
+        return pa.table({name: _make_bookkeeping(self, name) if name in added else stored[name] for name in columns})
 
     def labels(self, kind: str) -> Mapping[int, str]:
         "The texts behind the numbers in its rows, for the kind `task` or `subtask`."
-        return dict(enumerate(self.tasks or [""])) if kind == "task" else {}
+        if kind != "task":
+            return {}
+        return dict(enumerate(self.tasks or [""]))
 
     def require_writable(self, cameras: Collection[str]) -> None:  # noqa: B027
         "Raise `DamagedError` if the rows and these cameras can be read, but a copy would change their meaning."
@@ -185,13 +196,16 @@ class Recording(ABC):
 
     def damage(self, code: str, cause: str) -> DamagedError:
         "The error for a fault in its rows."
-        return DamagedError(code, [self.origin.root, *self.files([])][-1], cause, self.episode_index)
+        files = self.files([])
+        return DamagedError(code, files[-1] if files else self.origin.root, cause, self.episode_index)
 
-# %% ../../nbs/lib/data/recording.ipynb #118d417a
-def _bookkeeping(recording: Recording, name: str) -> pa.Array:
+# %% ../../nbs/lib/data/recording.ipynb #21d1afdf
+def _make_bookkeeping(recording: Recording, name: str) -> pa.Array:
     frames = np.arange(recording.length)
     if name == "timestamp":
         return from_numpy((frames / (recording.origin.fps or np.nan)).astype(np.float32))
     if name in ("frame_index", "index"):
         return from_numpy(frames)
-    return from_numpy(np.full(recording.length, recording.episode_index if name == "episode_index" else 0))
+    if name == "episode_index":
+        return from_numpy(np.full(recording.length, recording.episode_index))
+    return from_numpy(np.full(recording.length, 0))  # task_index

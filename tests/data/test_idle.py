@@ -5,7 +5,8 @@ import pytest
 from support.helpers import CAMERA, CODECS, POSE, REAL_DATA, assert_holds, editing, read_meta, stored_episodes
 
 import robonb as rb
-from robonb.data.idle import Tolerance, busiest_joint, idle_mask
+from robonb.data.idle import busiest_joint, idle_mask
+from robonb.data.stillness import Tolerance
 from robonb.demo.numbered import numbered_dataset
 
 WRIST = "observation.images.wrist"

@@ -67,13 +67,13 @@ def after_the_python(error, parts):
 def after_the_entries(error, parts):
     views = list(parts)
     for entry in yaml.safe_load(str(error).partition("`edits` file:\n")[2].partition("\n\n")[0]):
-        only = entry.pop("only", None)
+        only = np.atleast_1d(entry.pop("only", [view.name for view in views]))
         [(method, arguments)] = entry.items()
         if method == "map_frames":
             arguments = {"transform": rb.Resize(**arguments["resize"]), "cameras": arguments["cameras"]}
         elif method in ("rename", "drop_columns"):
             arguments = {"names": arguments}
-        views = [getattr(view, method)(**arguments) if only in (None, view.name) else view for view in views]
+        views = [getattr(view, method)(**arguments) if view.name in only else view for view in views]
     return views
 
 
@@ -260,6 +260,42 @@ def test_a_robot_that_stood_still_is_not_refused(radians, degrees, tmp_path, sti
 
 def test_a_quiet_day_in_radians_is_not_refused(radians, tmp_path):
     assert "range of action" in notes_of(rb.concat([radians, day(tmp_path / "quiet", lambda values: values / 57)]))
+
+
+@pytest.mark.parametrize("follow", [after_the_python, after_the_entries])
+def test_a_refusal_says_each_thing_once(radians, degrees, tmp_path, follow):
+    parts = radians, degrees, day(tmp_path / "more", lambda values: values * ARM_IN_DEGREES, seed=4)
+    error = refusal(*parts)
+    assert error.table.query("blocks_merge")["what"].tolist() == [f"the unit of {STATE}", "the unit of action"]
+    assert str(error).count("57 times apart") == str(error).count("radians in radians; degrees in degrees, more") == 1
+    assert str(error).count("- scale:") == str(error).count("only: [degrees, more]") == 2
+    assert max(np.abs(episode["action"]).max() for episode in rb.concat(follow(error, parts))) < 2
+
+
+def test_a_job_follows_an_entry_for_several_inputs(radians, degrees, tmp_path):
+    parts = [radians, degrees, day(tmp_path / "more", lambda values: values * ARM_IN_DEGREES, seed=4)]
+    (tmp_path / "edits.yaml").write_text("\n".join(refusal(*parts).table["edits"]))
+    roots = [part.origins[0].root for part in parts]
+    written = rb.open_dataset(rb.convert(roots, tmp_path / "out", edits=tmp_path / "edits.yaml"))
+    assert len(written) == 10 and max(np.abs(episode["action"]).max() for episode in written) < 2
+
+
+def test_ranges_share_one_note(radians, tmp_path):
+    parts = radians, day(tmp_path / "milli", lambda values: values * 1000)
+    [note] = rb.concat(parts).notes
+    assert note.text.startswith("Inputs differ in the range of action") and f"also differ in {STATE}" in note.text
+    assert {"the range of action", f"the range of {STATE}"} <= set(rb.compare(*parts)["what"])
+
+
+@pytest.mark.parametrize(("frames", "is_reported"), [(100, False), (1000, True)])
+def test_a_resting_joint_is_reported_only_in_a_long_sample(tmp_path, frames, is_reported):
+    moving, resting = motion(0, frames), motion(1, frames)
+    resting[:, 0] = np.random.default_rng(0).normal(0, 0.001, frames)
+    parts = [
+        numbered_dataset(tmp_path / name, [frames], cameras=[], columns=[{"action": action}])
+        for name, action in [("moving", moving), ("resting", resting)]
+    ]
+    assert ("range of action" in notes_of(rb.concat(parts))) == is_reported
 
 
 def test_damage_does_not_stop_the_comparison(radians, tmp_path):

@@ -49,7 +49,7 @@ class Chain:
     def camera(self, *kinds):
         return self.random.choice([name for name, kind in self.model.cameras.items() if kind in kinds or not kinds])
 
-    def abbreviate(self, items):
+    def some(self, items):
         return self.random.sample(list(items), self.random.randint(1, len(items)))
 
     def position(self):

@@ -30,10 +30,11 @@ from ...media.ranges import Array
 
 UNIT_CHANGES = {"degrees_to_radians": math.pi / 180, "radians_to_degrees": 180 / math.pi}
 
-# %% ../../../nbs/lib/data/edits/column_choices.ipynb #a318f36b
+# %% ../../../nbs/lib/data/edits/column_choices.ipynb #cc6cdd42
 def editable(features: Features, names: str | Sequence[str]) -> tuple[str, ...]:
     "The full names of some columns and cameras, none of which robonb keeps itself."
-    full = [feature_named(features, name) for name in ([names] if isinstance(names, str) else names)]
+    given = [names] if isinstance(names, str) else names
+    full = [feature_named(features, name) for name in given]
     _refuse_bookkeeping(full)
     return tuple(dict.fromkeys(full))
 
@@ -44,8 +45,9 @@ def _refuse_bookkeeping(names: Sequence[str]) -> None:
             hint = "Use ds.relabel for tasks." if name == "task_index" else "It is renumbered on writing."
             raise ParameterError(f"{name} is kept by robonb and cannot be edited. {hint}")
 
-
+# %% ../../../nbs/lib/data/edits/column_choices.ipynb #14ec55a3
 def require_plain_name(name: str) -> None:
+    "Refuse a name that no column or camera can have."
     _refuse_bookkeeping([name])
     if not name.strip() or name != name.strip() or name.startswith(".") or set(name) & set("/\\{}\0\n"):
         raise ParameterError(f"{name!r} cannot name a column or a camera. Use words and dots, as in 'action.delta'.")
@@ -66,7 +68,7 @@ def renaming(features: Features, names: Mapping[str, str]) -> Rename:
             raise ParameterError(f"Two features would be called {name}. Drop or rename the other one too.")
     return Rename(full)
 
-# %% ../../../nbs/lib/data/edits/column_choices.ipynb #7ca68ae2
+# %% ../../../nbs/lib/data/edits/column_choices.ipynb #dd00b390
 def joint_positions(features: Features, column: str, joints: Any) -> tuple[int, ...]:
     "Where some joints are in a column."
     refuse_unknown([column], signal_columns(features), "numeric column")
@@ -75,7 +77,8 @@ def joint_positions(features: Features, column: str, joints: Any) -> tuple[int, 
     names = joint_names(features[column])
     if isinstance(joints, str):
         joints = [joints]
-    if isinstance(joints, list | tuple) and (named := [joint for joint in joints if isinstance(joint, str)]):
+    if isinstance(joints, list | tuple) and any(isinstance(joint, str) for joint in joints):
+        named = [joint for joint in joints if isinstance(joint, str)]
         if not names:
             raise ParameterError(f"The joints of {column} have no names. Choose them by position, as in [0, 1, 5].")
         refuse_unknown(named, names, "joint")
@@ -87,8 +90,9 @@ def joint_positions(features: Features, column: str, joints: Any) -> tuple[int, 
         raise ParameterError(f"Choose one or more joints of {column}, each once.")
     return tuple(positions)
 
-
+# %% ../../../nbs/lib/data/edits/column_choices.ipynb #dfaa7e62
 def joint_naming(features: Features, column: str, names: Sequence[str]) -> NameJoints:
+    "The edit that gives these names to the joints of a column."
     width = len(joint_positions(features, column, slice(None)))
     if len(names) != width or len(set(names)) < width:
         raise ParameterError(f"{column} has {width} joints, so give {width} different names, not {list(names)}.")
@@ -96,6 +100,7 @@ def joint_naming(features: Features, column: str, names: Sequence[str]) -> NameJ
 
 
 def joint_selection(features: Features, column: str, joints: Any) -> SelectJoints:
+    "The edit that keeps these joints of a column."
     return SelectJoints(column, joint_positions(features, column, joints))
 
 # %% ../../../nbs/lib/data/edits/column_choices.ipynb #d04ebc5d
@@ -133,14 +138,14 @@ class Subtract(ColumnEdit):
         dtype = self.declared["dtype"]
         return np.asarray(before[self.first].astype(dtype) - before[self.second].astype(dtype))
 
-# %% ../../../nbs/lib/data/edits/column_choices.ipynb #5fd3b0fe
+# %% ../../../nbs/lib/data/edits/column_choices.ipynb #3fa3af28
 def difference(features: Features, name: str, columns: Sequence[str], names: Sequence[str] | None = None) -> Subtract:
     "The edit that stores the first of two columns minus the second."
     if len(columns) != 2:
         raise ParameterError("A difference is of two columns, as in [action, observation.state].")
     refuse_unknown(columns, signal_columns(features), "numeric column")
     first, second = (features[column] for column in columns)
-    renaming({columns[0]: first}, {columns[0]: name})  # refuses a name that no column can have
+    require_plain_name(name)
     if features.get(name, first)["dtype"] in CAMERA_DTYPES:
         raise ParameterError(f"{name} is a camera.")
     if first["shape"] != second["shape"]:

@@ -54,7 +54,10 @@ class Rename(Edit):
         return {name: {**entry, "original_key": self.names[old]}}
 
     def name_before(self, name: str) -> str:
-        return next((old for old, new in self.names.items() if new == name), name)
+        for old, new in self.names.items():
+            if new == name:
+                return old
+        return name
 
     def table(self, before: "Episode", columns: Sequence[str]) -> pa.Table:
         return before.table(list(map(self.name_before, columns))).rename_columns(list(columns))
@@ -120,7 +123,7 @@ class ColumnEdit(Edit):
             return pa.table({self.name: made})
         return before.table(others).append_column(self.name, made).select(list(columns))
 
-# %% ../../../nbs/lib/data/edits/columns.ipynb #66273aca
+# %% ../../../nbs/lib/data/edits/columns.ipynb #5571a31b
 @dataclass(frozen=True)
 class SelectJoints(ColumnEdit):
     "Keeps the dimensions of a column that are at some positions, in that order."
@@ -142,7 +145,7 @@ class SelectJoints(ColumnEdit):
     def modality(self, before: Description) -> Modality:
         width = math.prod(before.features[self.name]["shape"])
 
-        def moved(feature: str, name: str, entry: Mapping[str, Any]) -> Entries:
+        def move_entry(feature: str, name: str, entry: Mapping[str, Any]) -> Entries:
             group = range(width)[entry.get("start") : entry.get("end")]
             places = [self.joints.index(joint) for joint in group if joint in self.joints]
             if not places or places != list(range(places[0], places[0] + len(places))):
@@ -151,7 +154,7 @@ class SelectJoints(ColumnEdit):
                 return {}
             return {name: {**entry, "start": places[0], "end": places[-1] + 1}}
 
-        return with_entries(before.modality, [self.name], moved)
+        return with_entries(before.modality, [self.name], move_entry)
 
 # %% ../../../nbs/lib/data/edits/columns.ipynb #4d93189a
 @dataclass(frozen=True)
@@ -170,7 +173,7 @@ class NameJoints(Edit):
         feature = {**before.features[self.name], "names": list(self.names)}
         return replace(before, features={**before.features, self.name: feature})
 
-# %% ../../../nbs/lib/data/edits/columns.ipynb #cad543f6
+# %% ../../../nbs/lib/data/edits/columns.ipynb #5d412d09
 @dataclass(frozen=True)
 class Scale(ColumnEdit):
     "Multiplies each dimension of a column by its own factor."
@@ -185,7 +188,7 @@ class Scale(ColumnEdit):
         values = before[self.name]
         return np.asarray(values * np.reshape(self.factors, values.shape[1:]), values.dtype)
 
-
+# %% ../../../nbs/lib/data/edits/columns.ipynb #16228099
 @dataclass(frozen=True)
 class Cast(ColumnEdit):
     "Gives a numeric column another type."

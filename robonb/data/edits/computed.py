@@ -53,7 +53,7 @@ def _declare(name: str, results: Sequence[Array], names: Sequence[str] | None, o
     [(is_text, shape)] = kinds
     if names is not None and len(names) != math.prod(shape):
         raise ParameterError(f"{name} has {math.prod(shape)} dimensions, but {len(names)} names were given.")
-    feature = {**old} if old and old["shape"] == list(shape) else {"shape": list(shape), "names": None}
+    feature: Feature = {**old} if old and old["shape"] == list(shape) else {"shape": list(shape), "names": None}
     feature["dtype"] = "string" if is_text else np.result_type(*{values.dtype for values in results}).name
     if names is not None:
         feature["names"] = list(names)

@@ -20,7 +20,7 @@ from ...media.ranges import Array
 
 _ROWS = 10**6  # enough for any frame that an edit may name
 
-# %% ../../../nbs/lib/data/edits/damage.ipynb #c121f7be
+# %% ../../../nbs/lib/data/edits/damage.ipynb #3c1649f5
 @dataclass(frozen=True)
 class Unreadable(Edit):
     "Makes every read of an episode's rows raise `error`, even if the damaged column has been dropped."
@@ -30,7 +30,7 @@ class Unreadable(Edit):
     def table(self, before: Episode, columns: Sequence[str]) -> pa.Table:
         raise replace(self.error)
 
-
+# %% ../../../nbs/lib/data/edits/damage.ipynb #b47dd4d6
 @dataclass(frozen=True)
 class StandIn(Unreadable):
     "Also gives the episode a length and no task."

@@ -47,13 +47,17 @@ class MapFrames(Edit):
         source = before.camera(name)
         return transformed(source, self.transform, self.size) if name == self.name else source
 
-# %% ../../../nbs/lib/data/edits/pixels.ipynb #4e5908ba
-def _tried(function: Callable[[Array], Array], episodes: Sequence[Episode], camera: str) -> Transform:
-    first = next((episode for episode in episodes if len(episode)), None)
-    if first is None:
-        raise ParameterError("There is no frame to try the function on.")
+# %% ../../../nbs/lib/data/edits/pixels.ipynb #af899502
+def _first_picture(episodes: Sequence[Episode], camera: str) -> Array:
+    for episode in episodes:
+        if len(episode):
+            return np.asarray(episode.frames(camera, [0])[0])
+    raise ParameterError("There is no frame to try the function on.")
+
+
+def _try_function(function: Callable[[Array], Array], episodes: Sequence[Episode], camera: str) -> Transform:
     untried = UserFunction(uuid.uuid4().hex, function)
-    picture = first.frames(camera, [0])[0]
+    picture = _first_picture(episodes, camera)
     pair = np.stack([picture, picture // 2 + 77])
     made = untried(pair)
     if any(np.array_equal(made, turned[::-1]) for turned in (pair, pair[:, ::-1])):
@@ -64,7 +68,7 @@ def _tried(function: Callable[[Array], Array], episodes: Sequence[Episode], came
         raise ParameterError("The function gets a few pictures at a time, so it must treat each of them on its own.")
     return replace(untried, result=(made.shape[1], made.shape[2]))
 
-
+# %% ../../../nbs/lib/data/edits/pixels.ipynb #751b8519
 def frame_mappings(
     features: Features, episodes: Sequence[Episode], change: Callable[[Array], Array], cameras: Sequence[str] | None
 ) -> list[MapFrames]:
@@ -79,7 +83,7 @@ def frame_mappings(
     for name in dict.fromkeys(names):
         if name not in fitting:
             raise ParameterError(f"{name} is not a colour camera. It can be cropped, resized, rotated and flipped.")
-        transform = change if isinstance(change, Transform) else _tried(change, episodes, name)
+        transform = change if isinstance(change, Transform) else _try_function(change, episodes, name)
         old = picture_shape(features[name])[:2]
         size = transform.size(*old)
         if size != old or not isinstance(transform, Resize):

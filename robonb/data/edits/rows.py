@@ -93,7 +93,7 @@ class Keep(RowEdit):
         table, positions = before.table(columns), self.positions(before)
         return with_columns(table.take(positions), ends_of(table, positions, self.has_outcome))
 
-# %% ../../../nbs/lib/data/edits/rows.ipynb #5d825810
+# %% ../../../nbs/lib/data/edits/rows.ipynb #99e1f551
 @dataclass(frozen=True)
 class Resample(RowEdit):
     "Keeps a row for every `step` rows, and combines some columns by their `rules`."
@@ -129,11 +129,12 @@ class Resample(RowEdit):
     def table(self, before: "Episode", columns: Sequence[str]) -> pa.Table:
         table, positions = before.table(columns), self.positions(before)
         changed = ends_of(table, positions, has_outcome=True)
-        for name in self.rules.keys() & columns if len(positions) else ():
-            changed[name] = from_numpy(combined(to_numpy(table[name]), positions, self.rules[name]))
+        if len(positions):
+            for name in self.rules.keys() & columns:
+                changed[name] = from_numpy(combined(to_numpy(table[name]), positions, self.rules[name]))
         return with_columns(table.take(positions), changed)
 
-# %% ../../../nbs/lib/data/edits/rows.ipynb #d09cd3f5
+# %% ../../../nbs/lib/data/edits/rows.ipynb #5a38a9d4
 @dataclass(frozen=True)
 class Shift(RowEdit):
     "Gives each row the values that some features have `by` rows later."
@@ -155,11 +156,13 @@ class Shift(RowEdit):
         return np.asarray(np.maximum(marks[positions], marks[positions + self.by]))
 
     def camera(self, before: "Episode", name: str) -> FrameSource:
-        return before.camera(name).take(self.positions(before) + (self.by if name in self.names else 0))
+        offset = self.by if name in self.names else 0
+        return before.camera(name).take(self.positions(before) + offset)
 
     def table(self, before: "Episode", columns: Sequence[str]) -> pa.Table:
         table, positions = before.table(columns), self.positions(before)
         moving = table.select([name for name in columns if name in self.names])
-        shifted = with_columns(moving.take(positions + self.by), ends_of(moving, positions + self.by, True))
-        changed = ends_of(table, positions, True) | {name: shifted[name] for name in shifted.column_names}
+        partners = positions + self.by
+        shifted = with_columns(moving.take(partners), ends_of(moving, partners, has_outcome=True))
+        changed = ends_of(table, positions, has_outcome=True) | {name: shifted[name] for name in shifted.column_names}
         return with_columns(table.take(positions), changed)

@@ -6,17 +6,27 @@ __all__ = ['ReorderJoints', 'AddBookkeeping', 'compared', 'merged']
 # %% ../../../nbs/lib/data/merging/merge.ipynb #1125b8c7
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from ...core.errors import MergeError, Note, abbreviate
-from ..columns import BOOKKEEPING, CAMERA_DTYPES, Feature, Features, joint_names, short_name, to_numpy
+from robonb.data.columns import (
+    ACTION,
+    BOOKKEEPING,
+    CAMERA_DTYPES,
+    STATE,
+    Feature,
+    Features,
+    joint_names,
+    short_name,
+    to_numpy,
+)
 from ..dataset import Dataset, edited
 from ..description import Description, Entries, Modality, with_entries
 from ..edits.base import Change, Describe
 from ..edits.columns import Cast, ColumnEdit, SelectJoints
 from ..episode import Episode
-from .differences import Comparison, refusal
+from .differences import Comparison, Difference, refusal_text
 from robonb.data.merging.mismatches import (
     common_dtype,
     differing_values,
@@ -25,7 +35,7 @@ from robonb.data.merging.mismatches import (
     refuse_other_modalities,
     refuse_other_rates,
 )
-from .units import compare_values
+from .units import RANGE_OF, compare_values
 from ...media.ranges import Array
 
 # %% ../../../nbs/lib/data/merging/merge.ipynb #87858887
@@ -34,20 +44,21 @@ class ReorderJoints(SelectJoints):
     "Puts all joints of a column in another order, also within a group of modality.json."
 
     def modality(self, before: Description) -> Modality:
-        def moved(feature: str, name: str, entry: Mapping[str, Any]) -> Entries:
+        def move_entry(feature: str, name: str, entry: Mapping[str, Any]) -> Entries:
             group = range(len(self.joints))[entry.get("start") : entry.get("end")]
             places = sorted(map(self.joints.index, group))
             if not places or places[-1] - places[0] >= len(places):
                 return {}
             return {name: {**entry, "start": places[0], "end": places[-1] + 1}}
 
-        return with_entries(before.modality, [self.name], moved)
+        return with_entries(before.modality, [self.name], move_entry)
 
-
+# %% ../../../nbs/lib/data/merging/merge.ipynb #298fe8c7
 def _settle_joints(comparison: Comparison, name: str) -> Feature:
     features = [view.features[name] for view in comparison.views]
     names = list(map(joint_names, features))
-    model = next((feature for feature in features if joint_names(feature)), features[0])
+    named = [feature for feature in features if joint_names(feature)]
+    model = named[0] if named else features[0]
     wanted = joint_names(model)
     if wanted and not all(names):
         values = ["named" if own else "absent" for own in names]
@@ -56,7 +67,8 @@ def _settle_joints(comparison: Comparison, name: str) -> Feature:
         values = [f"[{abbreviate(own, 8)}]" if own else "" for own in names]
         comparison.report(f"the joint order of {name}", values, "A merge puts the joints in the first order.")
     for at in unordered:
-        comparison.views[at] = edited(comparison.views[at], ReorderJoints(name, tuple(map(names[at].index, wanted))))
+        order = tuple(names[at].index(joint) for joint in wanted)
+        comparison.views[at] = edited(comparison.views[at], ReorderJoints(name, order))
     return model
 
 # %% ../../../nbs/lib/data/merging/merge.ipynb #e39ebe35
@@ -76,7 +88,7 @@ def _settle_bookkeeping(comparison: Comparison) -> None:
     for at, view in enumerate(comparison.views):
         comparison.views[at] = edited(view, *(AddBookkeeping(name) for name in wanted if name not in view.features))
 
-# %% ../../../nbs/lib/data/merging/merge.ipynb #c7c6e915
+# %% ../../../nbs/lib/data/merging/merge.ipynb #e66a62d3
 def _settle_feature(comparison: Comparison, name: str) -> Feature:
     features = [view.features[name] for view in comparison.views]
     dtypes = [feature["dtype"] for feature in features]
@@ -93,7 +105,7 @@ def _settle_feature(comparison: Comparison, name: str) -> Feature:
         comparison.views[at] = edited(comparison.views[at], Cast(name, widest))
     return {**feature, "dtype": widest}
 
-
+# %% ../../../nbs/lib/data/merging/merge.ipynb #6833cfd5
 def _settle_features(comparison: Comparison) -> dict[str, Feature]:
     orders = [[name for name in view.features if name not in BOOKKEEPING] for view in comparison.views]
     for names in zip(*orders, strict=True):
@@ -117,55 +129,92 @@ def compared(inputs: Sequence[Dataset]) -> tuple[Comparison, dict[str, Feature]]
     compare_values(comparison, before_settling)
     return comparison, features
 
-# %% ../../../nbs/lib/data/merging/merge.ipynb #6833cfd5
-def _as_inputs(parts: Sequence[Dataset]) -> tuple[list[Dataset], list[int]]:
-    "The inputs, and the position among them of each part."
-    groups: list[list[Dataset]] = []
-    places, known = [], dict[object, list[int]]()
-    for part in parts:
-        edits = [edit.key for edit in (part[0].edits if len(part) else []) if edit.changes == Change.COLUMNS]
-        similar = known.setdefault((*(origin.key for origin in part.origins), *edits), [])
-        place = next((at for at in similar if _are_alike(groups[at][0].description, part.description)), len(groups))
-        if place == len(groups):
-            similar.append(place)
-            groups.append([])
-        groups[place].append(part)
-        places.append(place)
-    inputs = [replace(group[0], members=[one for part in group for one in part], notes=()) for group in groups]
-    return inputs, places
+# %% ../../../nbs/lib/data/merging/merge.ipynb #a1b319ea
+def _origins_and_column_edits(part: Dataset) -> tuple[str, ...]:
+    keys = [origin.key for origin in part.origins]
+    if len(part):
+        keys += [edit.key for edit in part[0].edits if edit.changes == Change.COLUMNS]
+    return tuple(keys)
 
 
 def _are_alike(one: Description, two: Description) -> bool:
     return one is two or (one == two and list(one.features) == list(two.features))
 
-# %% ../../../nbs/lib/data/merging/merge.ipynb #78bb576d
+# %% ../../../nbs/lib/data/merging/merge.ipynb #d5a47df8
+def _as_inputs(parts: Sequence[Dataset]) -> tuple[list[Dataset], list[int]]:
+    "The inputs, and the position among them of each part."
+    groups: list[list[Dataset]] = []
+    places = []
+    candidates: dict[object, list[int]] = {}  # the groups that have the same origins and edits of columns
+    for part in parts:
+        similar = candidates.setdefault(_origins_and_column_edits(part), [])
+        for place in similar:
+            if _are_alike(groups[place][0].description, part.description):
+                break
+        else:
+            place = len(groups)
+            similar.append(place)
+            groups.append([])
+        groups[place].append(part)
+        places.append(place)
+    inputs = [replace(group[0], members=list(chain(*group)), notes=()) for group in groups]
+    return inputs, places
+
+# %% ../../../nbs/lib/data/merging/merge.ipynb #6727b102
 def _shared_description(views: Sequence[Dataset], features: dict[str, Feature]) -> tuple[Description, list[Note]]:
-    model = next((view for view in views if view.modality), views[0])
-    info, notes = dict(views[0].info), []
+    with_modality = [view for view in views if view.modality]
+    model = with_modality[0] if with_modality else views[0]
+    info = dict(views[0].info)
+    notes = []
     for view in views:
         for key, value in view.info.items():
             if info.get(key) is None:
                 info[key] = value
-            elif (
-                value is not None
-                and key != "discarded_episode_indices"
-                and any(differing_values([info[key], value], key))
-            ):
+            elif value is None or key == "discarded_episode_indices":
+                continue
+            elif any(differing_values([info[key], value], key)):
                 notes.append(Note("info-clash", f"Inputs differ in info.json's {key}; the first is kept", view.name))
         if model.modality and not view.modality:
             text = f"{model.name}'s modality.json also stands for inputs without one"
             notes.append(Note("no-modality", text, view.name))
     return Description(features, views[0].fps, info, model.modality), notes
 
+# %% ../../../nbs/lib/data/merging/merge.ipynb #73de346d
+def _notes_on_differences(comparison: Comparison) -> list[Note]:
+    def describe(difference: Difference) -> str:
+        return f"Inputs differ in {difference.what}: {difference.sides(comparison.labels)}. {difference.remark}"
 
-def _refused(comparison: Comparison) -> MergeError:
+    texts = [describe(one) for one in comparison.differences if not one.what.startswith(RANGE_OF)]
+    ranges = {one.what.removeprefix(RANGE_OF): one for one in comparison.differences if one.what.startswith(RANGE_OF)}
+    if ranges:
+        first, *others = sorted(ranges, key=lambda column: (column != ACTION, column != STATE))
+        texts.append(describe(ranges[first]))
+        if others:
+            texts[-1] += f" Ranges also differ in {abbreviate(others)}; rb.compare gives them."
+    return [Note("merge", text) for text in texts]
+
+# %% ../../../nbs/lib/data/merging/merge.ipynb #1e08367b
+def _merge_error(comparison: Comparison) -> MergeError:
     from robonb.data.merging.differences_table import differences_table  # pandas is slow to import
 
-    error = MergeError(refusal(comparison))
+    error = MergeError(refusal_text(comparison))
     vars(error)["table"] = differences_table(comparison.differences, comparison.labels)
     return error
 
-# %% ../../../nbs/lib/data/merging/merge.ipynb #98bd0157
+# %% ../../../nbs/lib/data/merging/merge.ipynb #61f02b23
+def _make_alike(inputs: Sequence[Dataset]) -> tuple[list[Dataset], Description, list[Note]]:
+    "The inputs with one description, that description, and notes on what was settled."
+    comparison, features = compared(inputs)
+    if comparison.blocking:
+        raise _merge_error(comparison)
+    shared, notes = _shared_description(comparison.views, features)
+    alike = []
+    for view in comparison.views:
+        notes += view.notes
+        alike.append(view if _are_alike(view.description, shared) else edited(view, Describe(shared)))
+    return alike, shared, [*notes, *_notes_on_differences(comparison)]
+
+# %% ../../../nbs/lib/data/merging/merge.ipynb #d986ef1d
 def merged(parts: Sequence[Dataset]) -> Dataset:
     "The episodes of several datasets, in order. Tasks are joined by their text when the result is written."
     if len(parts) == 1:
@@ -174,18 +223,11 @@ def merged(parts: Sequence[Dataset]) -> Dataset:
     notes = list(dict.fromkeys(note for part in parts for note in part.notes))
     shared = inputs[0].description
     if len(inputs) > 1:
-        comparison, features = compared(inputs)
-        if comparison.blocking:
-            raise _refused(comparison)
-        shared, clashes = _shared_description(comparison.views, features)
-        notes += [*clashes, *(note for view in comparison.views for note in view.notes)]
-        for one in comparison.differences:
-            notes.append(Note("merge", f"Inputs differ in {one.what}: {one.sides(comparison.labels)}. {one.remark}"))
-        inputs = [
-            view if _are_alike(view.description, shared) else edited(view, Describe(shared))
-            for view in comparison.views
-        ]
-    remaining = list(map(iter, inputs))
-    episodes = [one for part, at in zip(parts, places, strict=True) for one in islice(remaining[at], len(part))]
+        inputs, shared, merge_notes = _make_alike(inputs)
+        notes += merge_notes
+    remaining = [iter(one) for one in inputs]
+    episodes: list[Episode] = []
+    for part, place in zip(parts, places, strict=True):
+        episodes += islice(remaining[place], len(part))
     origins = list(dict.fromkeys(origin for part in parts for origin in part.origins))
     return Dataset(episodes, shared, origins, notes)

@@ -42,7 +42,7 @@ def _words(name: str) -> frozenset[str]:
     singular = {word.removesuffix("s") for word in re.split(r"[\W_]+", name.lower())}
     return frozenset(_SYNONYMS.get(word, word) for word in singular - _FILLERS)
 
-
+# %% ../../../nbs/lib/data/merging/mismatches.ipynb #1c2ab156
 def _by_words(features: Features, name: str) -> Hashable:
     if features[name]["dtype"] in CAMERA_DTYPES:
         return _words(name), name in colour_cameras(features)
@@ -55,7 +55,7 @@ def _by_place(features: Features, name: str) -> Hashable:
     return _words(name) & {"wrist", "left", "right"}, name in colour_cameras(features)
 
 
-def _twins(own: Features, wanted: Features, key: Callable[[Features, str], Hashable]) -> Iterator[tuple[str, str]]:
+def _find_twins(own: Features, wanted: Features, key: Callable[[Features, str], Hashable]) -> Iterator[tuple[str, str]]:
     extra = {name: key(own, name) for name in own if name not in wanted}
     missing = {name: key(wanted, name) for name in wanted if name not in own}
     for old, found in extra.items():
@@ -63,36 +63,47 @@ def _twins(own: Features, wanted: Features, key: Callable[[Features, str], Hasha
         if len(matches) == 1 and list(extra.values()).count(found) == 1:
             yield old, matches[0]
 
-# %% ../../../nbs/lib/data/merging/mismatches.ipynb #c67af251
+# %% ../../../nbs/lib/data/merging/mismatches.ipynb #d52fef0b
 def _title(features: Features, name: str) -> str:
     return f"camera {short_name(name)}" if features[name]["dtype"] in CAMERA_DTYPES else f"column {name}"
 
 
-def _typed(features: Features, name: str) -> str:
+def _name_to_type(features: Features, name: str) -> str:
     "The shortest name by which an edit finds a feature."
     short = name.removeprefix("observation.images.")
     is_clear = short not in features and sum(other.endswith(f".{short}") for other in features) == 1
     return short if is_clear and "." not in short and features[name]["dtype"] in CAMERA_DTYPES else name
 
+# %% ../../../nbs/lib/data/merging/mismatches.ipynb #260c24f4
+def _find_renames(
+    comparison: Comparison, key: Callable[[Features, str], Hashable]
+) -> dict[str, dict[int, tuple[str, Fix]]]:
+    "By the name in the first input, and by the position of another input: its old name there, and the fix."
+    wanted = comparison.views[0].features
+    found: dict[str, dict[int, tuple[str, Fix]]] = {}
+    for at, view in enumerate(comparison.views):
+        for old, new in _find_twins(view.features, wanted, key):
+            typed_old = _name_to_type(view.features, old)
+            typed_new = new if typed_old == old else _name_to_type(wanted, new)
+            fix = Fix("rename", {"names": {typed_old: typed_new}})
+            renamed = comparison.try_fix(at, fix)
+            if renamed is not None and new in renamed.features:
+                found.setdefault(new, {})[at] = old, fix
+    return found
+
 
 def _refuse_other_names(comparison: Comparison) -> None:
     wanted = comparison.views[0].features
     for key in (_by_words, _by_place):
-        found: dict[str, dict[int, tuple[str, Fix]]] = {}
-        for at, view in enumerate(comparison.views):
-            for old, new in _twins(view.features, wanted, key):
-                typed = _typed(view.features, old)
-                fix = Fix("rename", {"names": {typed: new if typed == old else _typed(wanted, new)}})
-                if (renamed := comparison.tried(at, fix)) is not None and new in renamed.features:
-                    found.setdefault(new, {})[at] = old, fix
-        for new, twins in found.items():
+        for new, twins in _find_renames(comparison, key).items():
             names = [new if new in view.features else "absent" for view in comparison.views]
-            for at, (old, _) in twins.items():
+            fixes = {}
+            for at, (old, fix) in twins.items():
                 names[at] = old
-            fixes = {at: fix for at, (_, fix) in twins.items()}
+                fixes[at] = fix
             comparison.refuse(f"the name of {_title(wanted, new)}", names, fixes, "Check that they are the same.")
 
-# %% ../../../nbs/lib/data/merging/mismatches.ipynb #1c2ab156
+# %% ../../../nbs/lib/data/merging/mismatches.ipynb #b7814a89
 def feature_summary(feature: Feature | None) -> str:
     "A feature's type and shape."
     if feature is None:
@@ -101,7 +112,7 @@ def feature_summary(feature: Feature | None) -> str:
         return f"{feature['dtype']} {list(feature['shape'])}"
     return f"{feature['dtype']} {list(picture_shape(feature))} {DepthScale.of(feature) or ''}".strip()
 
-
+# %% ../../../nbs/lib/data/merging/mismatches.ipynb #af007925
 def common_dtype(features: Sequence[Feature]) -> str | None:
     "The type that holds the values of all without loss, if they are all floats or all whole numbers."
     dtypes = {str(feature["dtype"]) for feature in features}
@@ -112,7 +123,7 @@ def common_dtype(features: Sequence[Feature]) -> str | None:
     widest = np.result_type(*dtypes).name
     return widest if len({dtype.startswith("float") for dtype in [*dtypes, widest]}) == 1 else None
 
-
+# %% ../../../nbs/lib/data/merging/mismatches.ipynb #989804f1
 def _are_of_one_kind(features: Sequence[Feature]) -> bool:
     if all(feature["dtype"] in CAMERA_DTYPES for feature in features):
         kinds = {(picture_shape(feature)[2:], DepthScale.of(feature)) for feature in features}
@@ -125,11 +136,11 @@ def _are_of_one_kind(features: Sequence[Feature]) -> bool:
 
 def _refuse_by_dropping(comparison: Comparison, name: str) -> None:
     holders = {at: view.features for at, view in enumerate(comparison.views) if name in view.features}
-    fixes = {at: Fix("drop_columns", {"names": [_typed(features, name)]}) for at, features in holders.items()}
+    fixes = {at: Fix("drop_columns", {"names": [_name_to_type(features, name)]}) for at, features in holders.items()}
     values = [feature_summary(view.features.get(name)) for view in comparison.views]
     comparison.refuse(_title(holders[min(holders)], name), values, fixes)
 
-# %% ../../../nbs/lib/data/merging/mismatches.ipynb #d52fef0b
+# %% ../../../nbs/lib/data/merging/mismatches.ipynb #490f3b59
 def _refuse_other_sizes(comparison: Comparison, name: str) -> None:
     sizes = [picture_shape(view.features[name])[:2] for view in comparison.views]
     height, width = min(sizes, key=math.prod)
@@ -137,45 +148,48 @@ def _refuse_other_sizes(comparison: Comparison, name: str) -> None:
     for at, view in enumerate(comparison.views):
         if sizes[at] != (height, width):
             resize = {"height": height, "width": width}
-            fixes[at] = Resizing("map_frames", {"resize": resize, "cameras": _typed(view.features, name)})
+            fixes[at] = Resizing("map_frames", {"resize": resize, "cameras": _name_to_type(view.features, name)})
     is_distorted = any(not math.isclose(size[0] * width, size[1] * height, rel_tol=0.02) for size in sizes)
     remark = "The proportions differ. Crop first to avoid distortion." if is_distorted else ""
     if fixes:
         comparison.refuse(f"the size of camera {short_name(name)}", [f"{w}x{h}" for h, w in sizes], fixes, remark)
 
-# %% ../../../nbs/lib/data/merging/mismatches.ipynb #260c24f4
+# %% ../../../nbs/lib/data/merging/mismatches.ipynb #fd28bcc4
 def unique_names(feature: Feature) -> list[str]:
     "The names of a column's joints, if each has its own."
     names = joint_names(feature)
     return names if is_numeric(feature) and len(feature["shape"]) == 1 and len(set(names)) == len(names) else []
 
 
-def _joints_in(comparison: Comparison, name: str) -> list[str]:
+def _describe_joints(comparison: Comparison, name: str) -> list[str]:
     features = [view.features[name] for view in comparison.views]
     named = [set(names) for names in map(joint_names, features) if names]
     shared = set.intersection(*named) if named else set()
     values = []
     for feature in features:
         own = [joint for joint in joint_names(feature) if joint not in shared]
-        values.append(counted(math.prod(feature["shape"]), "joint") + (f" with {abbreviate(own, 3)}" if own else ""))
+        count = counted(math.prod(feature["shape"]), "joint")
+        values.append(f"{count} with {abbreviate(own, 3)}" if own else count)
     return values
 
-
+# %% ../../../nbs/lib/data/merging/mismatches.ipynb #fc08629b
 def _refuse_other_joints(comparison: Comparison, name: str) -> None:
     features = [view.features[name] for view in comparison.views]
     if not is_numeric(features[0]) or len(features[0]["shape"]) > 1:
         return
-    widths, names = [feature["shape"][0] for feature in features], list(map(unique_names, features))
+    widths = [feature["shape"][0] for feature in features]
+    names = [unique_names(feature) for feature in features]
     shared: Sequence[Any] = [joint for joint in names[0] if all(joint in others for others in names)]
     remark = ""
     if len(shared) <= min(widths) / 2 or len(set(widths)) == 1:
-        shared, remark = range(min(widths)), "The joints are matched by position. Check that these are the same."
+        shared = range(min(widths))
+        remark = "The joints are matched by position. Check that these are the same."
     fix = Fix("select_joints", {"column": name, "joints": list(shared)})
     if fixes := {at: fix for at, width in enumerate(widths) if width > len(shared)}:
-        comparison.refuse(f"the joints of {name}", _joints_in(comparison, name), fixes, remark)
+        comparison.refuse(f"the joints of {name}", _describe_joints(comparison, name), fixes, remark)
 
-# %% ../../../nbs/lib/data/merging/mismatches.ipynb #363a4036
-def _renamed_joints(own: list[str], wanted: list[str]) -> list[str]:
+# %% ../../../nbs/lib/data/merging/mismatches.ipynb #e0c9535e
+def _match_joint_names(own: list[str], wanted: list[str]) -> list[str]:
     "A joint keeps a name that is wanted, wherever it is. The others take the remaining names in order."
     if len(set(own)) < len(own) or len(set(wanted)) < len(wanted):
         return wanted
@@ -189,18 +203,21 @@ def _refuse_other_joint_names(comparison: Comparison, name: str) -> None:
     fixes: dict[int, Fix] = {}
     for at, own in named.items():
         wanted = named[min(named)]
-        names = _renamed_joints(own, wanted) if unique_names(features[at]) else wanted
+        names = _match_joint_names(own, wanted) if unique_names(features[at]) else wanted
         if names != own:
             fixes[at] = Fix("name_joints", {"column": name, "names": list(names)})
     if fixes:
         remark = "Check that they are the same joints. If not, keep those that are with select_joints."
-        comparison.refuse(f"the joint names of {name}", _joints_in(comparison, name), fixes, remark)
+        comparison.refuse(f"the joint names of {name}", _describe_joints(comparison, name), fixes, remark)
 
-
+# %% ../../../nbs/lib/data/merging/mismatches.ipynb #8ded7fa9
 def refuse_other_features(comparison: Comparison) -> None:
     "Leave all inputs with the same cameras, columns and joints."
     _refuse_other_names(comparison)
-    for name in dict.fromkeys(name for view in comparison.views for name in view.features if name not in BOOKKEEPING):
+    all_names = dict.fromkeys(name for view in comparison.views for name in view.features)
+    for name in all_names:
+        if name in BOOKKEEPING:
+            continue
         features = [view.features[name] for view in comparison.views if name in view.features]
         if len(features) < len(comparison.views) or not _are_of_one_kind(features):
             _refuse_by_dropping(comparison, name)
@@ -210,24 +227,26 @@ def refuse_other_features(comparison: Comparison) -> None:
             _refuse_other_joints(comparison, name)
             _refuse_other_joint_names(comparison, name)
 
-# %% ../../../nbs/lib/data/merging/mismatches.ipynb #bb14cd09
+# %% ../../../nbs/lib/data/merging/mismatches.ipynb #70f46792
 def refuse_other_rates(comparison: Comparison) -> None:
+    "Leave all inputs with the lowest rate."
     rates = [view.fps for view in comparison.views]
     values = [f"{rate:g}" if rate else "not stored" for rate in rates]
     known = {at: rate for at, rate in enumerate(rates) if rate}
     if 0 < len(known) < len(rates):
         comparison.refuse("fps", values, {}, "Give the rate when you open the dataset, as fps=.")
-    lowest, fixes = min(known.values(), default=0), {}
+    lowest = min(known.values(), default=0)
+    fixes = {}
     for at, rate in known.items():
         if not math.isclose(rate, lowest, rel_tol=1e-5):  # 29.97 is 30000/1001
             fixes[at] = Fix("resample", {"fps": lowest, "actions": "last"})
-            if comparison.tried(at, fixes[at]) is None:  # it has no actions
+            if comparison.try_fix(at, fixes[at]) is None:  # it has no actions
                 fixes[at] = Fix("resample", {"fps": lowest, "actions": {}})
     if fixes:
         remark = "actions='last' is for target positions. Use 'sum' for displacements and 'mean' for velocities."
         comparison.refuse("fps", values, fixes, remark)
 
-# %% ../../../nbs/lib/data/merging/mismatches.ipynb #b43ea7ec
+# %% ../../../nbs/lib/data/merging/mismatches.ipynb #5db4661f
 def differing_values(documents: Sequence[Any], path: str) -> Iterator[tuple[str, list[str]]]:
     "The path to each value in which some JSON documents differ, and that value in each as text."
     if all(isinstance(document, Mapping) for document in documents):
@@ -236,7 +255,7 @@ def differing_values(documents: Sequence[Any], path: str) -> Iterator[tuple[str,
     elif any(one != documents[0] and repr(one) != repr(documents[0]) for one in documents):  # NaN equals NaN here
         yield path, ["absent" if document is _ABSENT else f"{document!r:.120}" for document in documents]
 
-
+# %% ../../../nbs/lib/data/merging/mismatches.ipynb #d87c89aa
 def _refuse_document(comparison: Comparison, key: str, documents: Mapping[int, Any], fixes: Mapping[int, Fix]) -> None:
     found = list(differing_values(list(documents.values()), key))
     for number, (path, values) in enumerate(found, 1):
@@ -251,19 +270,22 @@ def _refuse_document(comparison: Comparison, key: str, documents: Mapping[int, A
 def _unlike_the_first(documents: Mapping[int, Any]) -> list[int]:
     return [at for at, one in documents.items() if any(differing_values([documents[min(documents)], one], ""))]
 
-# %% ../../../nbs/lib/data/merging/mismatches.ipynb #a92446b2
+# %% ../../../nbs/lib/data/merging/mismatches.ipynb #63dcf62e
 def refuse_other_configurations(comparison: Comparison) -> None:
+    "Leave all inputs with the same `script_config`."
     configurations = {at: view.info.get("script_config") or _ABSENT for at, view in enumerate(comparison.views)}
-    if not (unlike := _unlike_the_first(configurations)):
+    unlike = _unlike_the_first(configurations)
+    if not unlike:
         return
     text = json.dumps(comparison.views[0].info.get("script_config") or None, default=str)
     fix = Fix("with_info", {"script_config": json.loads(text)})
-    if len(text) > 200 or comparison.tried(0, fix) is None:
-        fix, unlike = Fix("with_info", {"script_config": None}), list(configurations)
+    if len(text) > 200 or comparison.try_fix(0, fix) is None:
+        fix = Fix("with_info", {"script_config": None})
+        unlike = list(configurations)
     _refuse_document(comparison, "script_config", configurations, dict.fromkeys(unlike, fix))
 
-
-def _spelt_out(modality: Mapping[str, Any]) -> dict[str, Any]:
+# %% ../../../nbs/lib/data/merging/mismatches.ipynb #cdba6d27
+def _spell_out(modality: Mapping[str, Any]) -> dict[str, Any]:
     "With the feature that each entry is about, which may be left implied, and without empty sections."
     result = {section: entries for section, entries in modality.items() if entries}
     for section, entries in result.items():
@@ -276,6 +298,7 @@ def _spelt_out(modality: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def refuse_other_modalities(comparison: Comparison) -> None:
-    documents = {at: _spelt_out(view.modality) for at, view in enumerate(comparison.views) if view.modality}
+    "Leave all inputs with the same modality.json, or with none."
+    documents = {at: _spell_out(view.modality) for at, view in enumerate(comparison.views) if view.modality}
     if unlike := _unlike_the_first(documents):
         _refuse_document(comparison, "modality", documents, dict.fromkeys(unlike, Fix("with_info", {"modality": None})))

@@ -11,12 +11,14 @@ from pathlib import Path
 from ...core.errors import DamagedError
 from ..recording import Origin, Recording
 
-# %% ../../../nbs/lib/data/merging/recording_names.ipynb #d5c0c3b9
+# %% ../../../nbs/lib/data/merging/recording_names.ipynb #a5a15070
 Source = tuple[str, Path | str]  # a name, with a folder or a fingerprint
 
 
 def _shortest_endings(folders: Iterable[Path]) -> dict[Path, str]:
-    pending, shortest, depth = set(folders), dict[Path, str](), 1
+    pending = set(folders)
+    shortest: dict[Path, str] = {}
+    depth = 1
     while pending:
         depth += 1
         endings = {folder: Path(*folder.parts[-depth:]).as_posix() for folder in pending}
@@ -37,11 +39,12 @@ def distinct_names(sources: Sequence[Source]) -> list[str]:
         names[name, mark] = endings[mark] if isinstance(mark, Path) else f"{name} ({mark[:6]})"
     return [names[source] for source in sources]
 
-# %% ../../../nbs/lib/data/merging/recording_names.ipynb #6316adf5
+# %% ../../../nbs/lib/data/merging/recording_names.ipynb #4385645d
 def recording_names(recordings: Sequence[Recording]) -> tuple[list[str], list[int]]:
     "For each stored episode, the name of the recording that it first came from, and its number there."
     sources: list[Source] = []
-    numbers, unreadable = [], set[Origin]()
+    numbers = []
+    unreadable: set[Origin] = set()
     for recording in recordings:
         origin = recording.origin
         try:
