@@ -31,7 +31,7 @@ NUMERIC_DTYPES = frozenset(
     ["bool", "float16", "float32", "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]
 )
 
-# %% ../../nbs/lib/data/columns.ipynb #aa831a7c
+# %% ../../nbs/lib/data/columns.ipynb #e58865d9
 def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     "One array, without chunks, dictionary coding or an extension type."
     array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
@@ -43,37 +43,42 @@ def numpy_dtype(kind: pa.DataType) -> np.dtype[Any]:
     "The NumPy type of Arrow's numbers or booleans."
     if pa.types.is_boolean(kind):
         return np.dtype(bool)
-    letter = "f" if pa.types.is_floating(kind) else "i" if pa.types.is_signed_integer(kind) else "u"
+    if pa.types.is_floating(kind):
+        return np.dtype(f"f{kind.byte_width}")
+    letter = "i" if pa.types.is_signed_integer(kind) else "u"
     return np.dtype(f"{letter}{kind.byte_width}")
 
-
+# %% ../../nbs/lib/data/columns.ipynb #1a8abe0b
 def _flat_numpy(values: pa.Array) -> Array:
     # pyarrow's own conversions import pandas, which takes longer than checking a small dataset.
     is_number = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
     if values.null_count or not len(values) or not (is_number or pa.types.is_boolean(values.type)):
         return np.asarray(values.to_numpy(zero_copy_only=False))
-    data, end = memoryview(values.buffers()[1]).toreadonly(), values.offset + len(values)
+    data = memoryview(values.buffers()[1]).toreadonly()
+    end = values.offset + len(values)
     if is_number:
         return np.frombuffer(data, numpy_dtype(values.type), end)[values.offset :]
     return np.unpackbits(np.frombuffer(data, np.uint8), count=end, bitorder="little")[values.offset :].view(bool)
 
-# %% ../../nbs/lib/data/columns.ipynb #7163736e
+# %% ../../nbs/lib/data/columns.ipynb #511e1173
 def unnest(column: pa.Array | pa.ChunkedArray) -> tuple[pa.Array, tuple[int, ...]]:
     "All values of a column in one flat array, and the shape of a row. -1 marks an axis of varying length."
-    values, shape = plain(column), []
+    values = plain(column)
+    shape = []
     while hasattr(values.type, "value_type"):
         if pa.types.is_fixed_size_list(values.type):
             lengths = np.array([values.type.list_size])
             first, last = values.offset * lengths[0], (values.offset + len(values)) * lengths[0]
         else:
             edges = _flat_numpy(values.offsets)
-            lengths, first, last = np.diff(edges), edges[0], edges[-1]
+            lengths = np.diff(edges)
+            first, last = edges[0], edges[-1]
         regular = len(lengths) and not values.null_count and (lengths == lengths[0]).all()
         shape.append(int(lengths[0]) if regular else -1)
         values = values.values[first:last] if regular else values.flatten()  # a slice spares importing pyarrow.compute
     return values, tuple(shape)
 
-
+# %% ../../nbs/lib/data/columns.ipynb #1b765955
 def nest(values: pa.Array, shape: tuple[int, ...]) -> pa.Array:
     "Flat values as rows of `shape`, stored as LeRobot does: a scalar, a fixed-size list, or nested lists."
     if len(shape) == 1:
@@ -109,7 +114,7 @@ def from_numpy(array: Array) -> pa.Array:
     "The inverse of `to_numpy`."
     return nest(pa.array(array.reshape(math.prod(array.shape))), array.shape[1:] or (1,))
 
-# %% ../../nbs/lib/data/columns.ipynb #caa08f26
+# %% ../../nbs/lib/data/columns.ipynb #b725a323
 def is_numeric(feature: Feature) -> bool:
     "Whether a feature is numbers of a fixed shape."
     return feature["dtype"] in NUMERIC_DTYPES and -1 not in feature["shape"]
@@ -136,7 +141,7 @@ def signal_columns(features: Features) -> list[str]:
     "The numeric columns that say something about the robot."
     return [name for name, feature in features.items() if is_numeric(feature) and name not in BOOKKEEPING]
 
-
+# %% ../../nbs/lib/data/columns.ipynb #b59483d2
 def dimension_names(feature: Feature) -> list[str]:
     "The names of a feature's dimensions as one flat list; empty if it has none."
 
@@ -155,13 +160,14 @@ def joint_names(feature: Feature) -> list[str]:
     names = dimension_names(feature)
     return names if len(names) == math.prod(feature["shape"]) else []
 
-# %% ../../nbs/lib/data/columns.ipynb #39fc74ae
+# %% ../../nbs/lib/data/columns.ipynb #deddb3ec
 def modality_camera(name: str, view: Mapping[str, Any]) -> str:
     "The camera that an entry in the `video` section of modality.json stands for."
     return str(view.get("original_key") or f"observation.images.{name}")
 
 
 def camera_names(features: Features) -> list[str]:
+    "The features that are stored as videos or images."
     return [name for name, feature in features.items() if feature["dtype"] in CAMERA_DTYPES]
 
 
@@ -175,11 +181,12 @@ def colour_cameras(features: Features) -> list[str]:
     with_three = [name for name in camera_names(features) if picture_shape(features[name])[2:] == (3,)]
     return [name for name in with_three if not DepthScale.of(features[name])]
 
-
+# %% ../../nbs/lib/data/columns.ipynb #817f5f16
 def picture_shape(feature: Feature) -> tuple[int, ...]:
     "A camera's height, width and channels."
     shape = tuple(feature["shape"])
-    return (*shape[1:], shape[0]) if len(shape) == 3 and shape[0] <= 4 < shape[2] else shape
+    has_channels_first = len(shape) == 3 and shape[0] <= 4 < shape[2]
+    return (*shape[1:], shape[0]) if has_channels_first else shape
 
 
 def with_picture_size(feature: Feature, height: int, width: int) -> Feature:

@@ -16,7 +16,8 @@ from .edits.columns import Join, Rename
 def _joined_names(features: Features, keys: Sequence[str]) -> tuple[str, ...]:
     names = []
     for key in keys:
-        width, short = math.prod(features[key]["shape"]), key.partition(".")[2] or key
+        width = math.prod(features[key]["shape"])
+        short = key.partition(".")[2] or key
         numbered = [f"{short}.{at}" for at in range(width)] if width > 1 else [short]
         names += joint_names(features[key]) or numbered
     return tuple(names)

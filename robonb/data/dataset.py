@@ -179,7 +179,7 @@ def resample(
 
     Example:
         >>> ds.resample(fps=25, actions="last")
-        >>> ds.resample(2, actions=["sum", "sum", "sum", "last"])
+        >>> ds.resample(2, actions=["sum", "sum", "sum", "sum", "last"])
     """
     step = _resampling_step(self.fps, stride, fps)
     if step == 1:
@@ -263,7 +263,7 @@ def name_joints(self: "Dataset", column: str, names: Names) -> "Dataset":
         A view of the dataset.
 
     Example:
-        >>> ds.name_joints("action", ["pan", "lift", "gripper"])
+        >>> ds.name_joints("action", ["pan", "lift", "elbow", "wrist", "gripper"])
     """
     return edited(self, joint_naming(self.features, column, names))
 
@@ -354,7 +354,7 @@ def map_frames(self: "Dataset", transform: Function, cameras: Names | None = Non
         A view of the dataset. Writing it encodes only the changed cameras again.
 
     Example:
-        >>> ds.map_frames(rb.Crop(top=0, left=80, height=480, width=480), cameras="top")
+        >>> ds.map_frames(rb.Rotate(180), cameras="top")
     """
     return edited(self, *frame_mappings(self.features, self.members, transform, cameras))
 
@@ -471,7 +471,7 @@ class Dataset:
 
     Example:
         >>> ds = rb.open_dataset("recordings/monday")
-        >>> rb.write_dataset(ds[:10].rename({"cam_high": "top"}), "monday_edited")
+        >>> rb.write_dataset(ds[:10].relabel("fold the towel"), "monday_edited")
     """
 
     members: Sequence[Episode]

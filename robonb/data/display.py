@@ -18,12 +18,14 @@ if TYPE_CHECKING:
     from robonb.data.dataset import Dataset
     from robonb.data.episode import Episode
 
-# %% ../../nbs/lib/data/display.ipynb #b51ed0ab
+# %% ../../nbs/lib/data/display.ipynb #89c5b0f9
 def duration(seconds: float) -> str:
     "A time in the unit that suits it."
     if seconds < 120:
         return f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+    if seconds < 7200:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 def camera_summary(feature: Feature) -> str:
@@ -42,17 +44,20 @@ def _contents(features: Features) -> dict[str, str]:
             columns.append(f"{name} {list(feature['shape'])}")
     return {"cameras": abbreviate(cameras, 8), "columns": abbreviate(columns, 6)}
 
-# %% ../../nbs/lib/data/display.ipynb #91865b84
+# %% ../../nbs/lib/data/display.ipynb #41d2939c
 def _left_out(dataset: "Dataset", read: bool) -> str:
-    stored = sum(len(origin.recordings) for origin in dataset.origins)
-    used = {id(episode.recording): episode.recording.length for episode in dataset} if read else {}
-    episodes = stored - len(used if read else dataset)
-    frames = sum(used.values()) - (read and dataset.total_frames)
+    stored_episodes = sum(len(origin.recordings) for origin in dataset.origins)
+    kept_episodes = len(dataset)
+    stored_frames = kept_frames = 0
+    if read:
+        lengths = {id(episode.recording): episode.recording.length for episode in dataset}  # pieces share one
+        kept_episodes = len(lengths)
+        stored_frames, kept_frames = sum(lengths.values()), dataset.total_frames
     parts = []
-    if episodes > 0:
-        parts.append(f"{episodes:,} of {counted(stored, 'stored episode')}")
-    if frames > 0:
-        parts.append(f"{frames:,} of the {sum(used.values()):,} frames of the episodes it keeps")
+    if kept_episodes < stored_episodes:
+        parts.append(f"{stored_episodes - kept_episodes:,} of {counted(stored_episodes, 'stored episode')}")
+    if kept_frames < stored_frames:
+        parts.append(f"{stored_frames - kept_frames:,} of the {stored_frames:,} frames of the episodes it keeps")
     return f"leaves out {', and '.join(parts)}" if parts else ""
 
 
@@ -67,7 +72,9 @@ def _edit_names(episodes: "Iterable[Episode]") -> str:
 
 
 def _extent(frames: int, fps: float | None) -> str:
-    return counted(frames, "frame") + (f", {duration(frames / fps)} at {fps:g} fps" if fps else "")
+    if not fps:
+        return counted(frames, "frame")
+    return f"{counted(frames, 'frame')}, {duration(frames / fps)} at {fps:g} fps"
 
 # %% ../../nbs/lib/data/display.ipynb #77dbf3aa
 def describe_dataset(dataset: "Dataset", read: bool = False) -> Html:
@@ -92,7 +99,7 @@ def describe_dataset(dataset: "Dataset", read: bool = False) -> Html:
         },
     )
 
-# %% ../../nbs/lib/data/display.ipynb #e075a7fe
+# %% ../../nbs/lib/data/display.ipynb #b8eabe22
 def _single_facts(episode: "Episode") -> str:
     try:
         metadata = episode.metadata
@@ -104,18 +111,17 @@ def _single_facts(episode: "Episode") -> str:
 
 def describe_episode(episode: "Episode", contents: bool = True) -> Html:
     "An episode in a few lines; with `contents`, its cameras and columns too."
-    recording, frames = episode.recording, len(episode)
+    recording = episode.recording
+    cut = recording.length - len(episode)
     name = f"Episode {episode.episode_index} of {recording.origin.name}"
     return facts(
-        f"{name}: {_extent(frames, episode.fps)}",
+        f"{name}: {_extent(len(episode), episode.fps)}",
         {
             "task": abbreviate(episode.tasks),
             **(_contents(episode.features) if contents else {}),
             "facts": _single_facts(episode),
             "discarded": "marked by the operator" if episode.discarded else "",
             "edits": _edit_names([episode]),
-            "view": f"leaves out {recording.length - frames:,} of {recording.length:,} frames"
-            if frames < recording.length
-            else "",
+            "view": f"leaves out {cut:,} of {recording.length:,} frames" if cut > 0 else "",
         },
     )

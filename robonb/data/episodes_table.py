@@ -43,7 +43,8 @@ def episodes_table(episodes: Sequence[Episode], fps: float | None) -> pd.DataFra
             "recording_episode": recorded_numbers,
         }
     )
-    if not any(stored := list(map(_single_values, episodes))):
+    stored = [_single_values(episode) for episode in episodes]
+    if not any(stored):
         return table
     return table.join(pd.DataFrame(stored).rename(columns={name: f"{name}_stored" for name in table}))
 

@@ -16,7 +16,7 @@ from ..media.ranges import Array, expand
 if TYPE_CHECKING:
     from robonb.data.episode import Episode
 
-# %% ../../nbs/lib/data/history.ipynb #f14d5d49
+# %% ../../nbs/lib/data/history.ipynb #fd4d6dec
 class Take(NamedTuple):
     "An episode as it was recorded."
 
@@ -44,7 +44,7 @@ def recorded_as(recording: Recording) -> Take:
     number = first.get("source_episode", recording.episode_index)
     return Take(first.get("source", ""), first.get("source_fingerprint", ""), number)
 
-
+# %% ../../nbs/lib/data/history.ipynb #a8bcf03c
 def recorded_frames(episode: "Episode") -> Array:
     "The numbers that an episode's frames had in that take."
     frames = episode.rows

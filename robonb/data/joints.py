@@ -20,7 +20,7 @@ from .description import Modality
 
 GROUP_SIZE = 8
 
-# %% ../../nbs/lib/data/joints.ipynb #1a8f8370
+# %% ../../nbs/lib/data/joints.ipynb #d53aab8a
 @dataclass(frozen=True)
 class JointGroup:
     "Some dimensions of a column."
@@ -38,7 +38,7 @@ class JointGroup:
         "A name for every joint, if only its number."
         return [name or f"[{dimension}]" for dimension, name in self.joints.items()]
 
-
+# %% ../../nbs/lib/data/joints.ipynb #8292834c
 def states_and_actions(features: Features, modality: Modality) -> tuple[list[str], list[str]]:
     "The columns that hold the state, and those that hold actions. Either list may be empty."
     signals = signal_columns(features)
@@ -46,9 +46,10 @@ def states_and_actions(features: Features, modality: Modality) -> tuple[list[str
     with suppress(ParameterError):
         actions = list(dict.fromkeys([*actions, *find_action_keys(features, modality)]))
     others = [name for name in signals if name not in actions and not name.startswith(("next.", "annotation."))]
-    return [STATE] if STATE in signals else others, actions
+    states = [STATE] if STATE in signals else others
+    return states, actions
 
-# %% ../../nbs/lib/data/joints.ipynb #0430c042
+# %% ../../nbs/lib/data/joints.ipynb #e1efe5d0
 def _named_stretches(column: str, width: int, modality: Modality) -> dict[str, range]:
     stretches = {}
     for section, default in (("state", STATE), ("action", "action")):
@@ -67,10 +68,11 @@ def _limbs(dimensions: list[int], names: list[str]) -> list[list[int]]:
         sides = [dimensions]
     return [part.tolist() for side in sides for part in np.array_split(side, math.ceil(len(side) / GROUP_SIZE))]
 
-
+# %% ../../nbs/lib/data/joints.ipynb #8cea4f92
 def joint_groups(column: str, features: Features, modality: Modality = None) -> list[JointGroup]:
     "Every dimension of a numeric column, in groups."
-    width, names = math.prod(features[column]["shape"]), dimension_names(features[column])
+    width = math.prod(features[column]["shape"])
+    names = dimension_names(features[column])
     state = features.get(STATE)
     like_state = state and math.prod(state["shape"]) == width and dimension_names(state) == names
     names = names if len(names) == width else [""] * width

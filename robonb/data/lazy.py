@@ -20,12 +20,14 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 QUICK_BYTES = 256 * 2**20
 
-# %% ../../nbs/lib/data/lazy.ipynb #5fafd0ed
+# %% ../../nbs/lib/data/lazy.ipynb #d3033b03
 class LazyList(Sequence[Item]):
     "A list whose items are made when they are first asked for."
 
     def __init__(self, length: int, make: Callable[[int], Item]) -> None:
-        self._positions, self._make, self._made = range(length), make, dict[int, Item]()
+        self._positions = range(length)
+        self._make = make
+        self._made: dict[int, Item] = {}
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -37,7 +39,9 @@ class LazyList(Sequence[Item]):
         if isinstance(position, slice):
             return [self[at] for at in self._positions[position]]
         at = self._positions[position]
-        return self._made[at] if at in self._made else self._made.setdefault(at, self._make(at))
+        if at not in self._made:
+            self._made.setdefault(at, self._make(at))  # if two threads make it at once, both get the first
+        return self._made[at]
 
 # %% ../../nbs/lib/data/lazy.ipynb #5a15cac6
 def count_quick_to_read(recordings: Iterable[Recording]) -> int:
@@ -52,7 +56,7 @@ def count_quick_to_read(recordings: Iterable[Recording]) -> int:
         count += 1
     return count
 
-# %% ../../nbs/lib/data/lazy.ipynb #fbd90810
+# %% ../../nbs/lib/data/lazy.ipynb #a71ad60d
 def is_lazy(dataset: "Dataset") -> bool:
     "Whether lengths and tasks take more than the metadata to know."
     return any(origin.is_lazy for origin in dataset.origins)
@@ -73,13 +77,14 @@ def prepared(dataset: "Dataset", context: Context = LOCAL) -> "Dataset":
         fetch(path for episode in dataset if episode.recording.origin in remote for path in episode.files())
     return indexed(dataset, context)
 
-
+# %% ../../nbs/lib/data/lazy.ipynb #9dddc994
 def quick_episodes(dataset: "Dataset", problems: list[str]) -> "Dataset":
     "The episodes that are quick to look at: all, unless the dataset is lazy. Damage is added to `problems`."
     if not is_lazy(dataset):
         return dataset
     readable = []
-    for position, episode in enumerate(indexed(dataset[: count_quick_to_read(one.recording for one in dataset)])):
+    count = count_quick_to_read(episode.recording for episode in dataset)
+    for position, episode in enumerate(indexed(dataset[:count])):
         try:
             if episode.tasks or len(episode):
                 readable.append(position)

@@ -40,7 +40,7 @@ def label_columns(description: Description, origins: Sequence[Origin]) -> dict[s
             columns[name] = "subtask"
     return columns
 
-# %% ../../nbs/lib/data/numbering.ipynb #e911fa3c
+# %% ../../nbs/lib/data/numbering.ipynb #da3b1075
 @dataclass(frozen=True)
 class UsedLabels:
     "The texts that one episode uses."
@@ -58,7 +58,8 @@ def _tasks_in_stored_rows(episode: Episode) -> set[str]:
     columns = label_columns(episode.stored.description, [episode.recording.origin])
     numbers = _numbers(episode.stored, {name: kind for name, kind in columns.items() if kind == "task"})
     known = episode.recording.labels("task")
-    return {episode.label("task", number) for found in numbers.values() for number in found if number in known}
+    used = set().union(*numbers.values())
+    return {episode.label("task", number) for number in used if number in known}
 
 
 def used_labels(episode: Episode, columns: Mapping[str, str]) -> UsedLabels:
@@ -68,12 +69,33 @@ def used_labels(episode: Episode, columns: Mapping[str, str]) -> UsedLabels:
         meant = [number for number in numbers if number >= 0 or name == "task_index"]  # a negative annotation is none
         texts[name] = {number: episode.label(columns[name], number) for number in meant}
     gone = set(episode.tasks).difference(*(labels.values() for labels in texts.values()))
-    if gone:  # a listed task that no row ever had stays listed
-        gone &= _tasks_in_stored_rows(episode) if episode.changed() & Change.ROWS else set()
+    if gone and episode.changed() & Change.ROWS:
+        gone &= _tasks_in_stored_rows(episode)  # a listed task that no row ever had stays listed
+    else:
+        gone = set()
     listed = [task for task in episode.tasks if task not in gone]
     return UsedLabels(texts, list(dict.fromkeys([*listed, *texts["task_index"].values()])))
 
-# %% ../../nbs/lib/data/numbering.ipynb #6d965de5
+# %% ../../nbs/lib/data/numbering.ipynb #62724003
+def _texts_in_use(
+    episodes: Sequence[Episode], used: Sequence[UsedLabels], columns: Mapping[str, str], origins: Sequence[Origin]
+) -> set[tuple[int, int, str, int, str]]:
+    "For each text, in a form that sorts: its origin's position, its table, its kind, its old number, and itself."
+    rank = {origin: at for at, origin in enumerate(origins)}
+    in_use = set()
+    for episode, labels in zip(episodes, used, strict=True):
+        origin = episode.recording.origin
+        for column, texts in labels.texts.items():
+            kind = columns[column]
+            table = 0 if origin.labels.get(kind) else episode.recording.position  # RLDS has one for each episode
+            in_use |= {(rank[origin], table, kind, number, text) for number, text in texts.items()}
+    listed = {task for labels in used for task in labels.tasks}
+    for origin, at in rank.items():
+        stored = origin.labels.get("task", {})
+        in_use |= {(at, 0, "task", number, text) for number, text in stored.items() if text in listed}
+    return in_use
+
+# %% ../../nbs/lib/data/numbering.ipynb #07942294
 @dataclass(frozen=True)
 class Place:
     "An episode's new numbers."
@@ -82,37 +104,24 @@ class Place:
     first_index: int
     labels: Mapping[str, Mapping[int, int]]  # by column, the new number for each that it uses
 
-
+# %% ../../nbs/lib/data/numbering.ipynb #cfdbcaa2
 class Numbering:
     "The new tables of tasks and subtasks for some episodes, and each episode's `Place`."
 
     def __init__(self, episodes: Sequence[Episode], used: Sequence[UsedLabels], columns: Mapping[str, str]) -> None:
-        self.columns, self.used = columns, used
+        self.columns = columns
+        self.used = used
         self.first_indexes = list(accumulate(map(len, episodes), initial=0))  # and then the total
         self.numbers: dict[str, dict[str, int]] = {kind: {} for kind in columns.values()}  # by kind and text
         self.extras: dict[tuple[str, str], dict[str, Any]] = {}  # what else the first source says about a text
         origins = list(dict.fromkeys(episode.recording.origin for episode in episodes))
-        for at, _, kind, number, text in sorted(self._in_use(episodes, origins)):
+        for at, _, kind, number, text in sorted(_texts_in_use(episodes, used, columns, origins)):
             self.numbers[kind].setdefault(text, len(self.numbers[kind]))
             if more := origins[at].label_extras.get(kind, {}).get(number):
                 self.extras.setdefault((kind, text), more)
 
-    def _in_use(self, episodes: Sequence[Episode], origins: Sequence[Origin]) -> set[tuple[int, int, str, int, str]]:
-        rank = {origin: at for at, origin in enumerate(origins)}
-        in_use = set()
-        for episode, used in zip(episodes, self.used, strict=True):
-            origin = episode.recording.origin
-            for column, texts in used.texts.items():
-                kind = self.columns[column]
-                own_table = 0 if origin.labels.get(kind) else episode.recording.position  # RLDS has one an episode
-                in_use |= {(rank[origin], own_table, kind, number, text) for number, text in texts.items()}
-        listed = {task for used in self.used for task in used.tasks}
-        for origin, at in rank.items():
-            stored = origin.labels.get("task", {})
-            in_use |= {(at, 0, "task", number, text) for number, text in stored.items() if text in listed}
-        return in_use
-
     def place(self, position: int) -> Place:
+        "The new numbers of the episode at a position."
         labels = {}
         for column, texts in self.used[position].texts.items():
             labels[column] = {old: self.numbers[self.columns[column]][text] for old, text in texts.items()}
@@ -123,7 +132,7 @@ class Numbering:
         numbers = self.numbers[kind].items()
         return [{f"{kind}_index": at, kind: text, **self.extras.get((kind, text), {})} for text, at in numbers]
 
-# %% ../../nbs/lib/data/numbering.ipynb #62724003
+# %% ../../nbs/lib/data/numbering.ipynb #9ce6bf46
 def _renumbered(values: Array, numbers: Mapping[int, int]) -> pa.Array:
     old, positions = np.unique(values, return_inverse=True)
     return from_numpy(np.array([numbers.get(number, number) for number in old.tolist()], values.dtype)[positions])
@@ -149,7 +158,7 @@ def numbered(episode: Episode, table: pa.Table, place: Place, fps: float | None)
             columns["language_persistent"] = remap_persistent(table["language_persistent"], recorded, fps)
     return columns
 
-
+# %% ../../nbs/lib/data/numbering.ipynb #e912f154
 def numbering_of(episodes: Sequence[Episode], description: Description, context: Context) -> Numbering:
     "The numbering that writing these episodes would give them."
     columns = label_columns(description, list({episode.recording.origin for episode in episodes}))

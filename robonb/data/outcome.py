@@ -42,6 +42,8 @@ def ends_of(table: pa.Table, positions: Array, has_outcome: bool) -> dict[str, p
         if name in ("is_first", "is_last") and pa.types.is_boolean(table[name].type):
             end = 0 if name == "is_first" else len(positions) - 1
             columns[name] = pa.array(np.arange(len(positions)) == end)
-        elif name in moving and (values := to_numpy(table[name])).dtype != object:
-            columns[name] = from_numpy(_with_outcome(name, values, positions))
+        elif name in moving:
+            values = to_numpy(table[name])
+            if values.dtype != object:
+                columns[name] = from_numpy(_with_outcome(name, values, positions))
     return columns

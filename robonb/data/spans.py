@@ -26,76 +26,98 @@ class Span:
 
 def remap_spans(spans: Iterable[Span], rows: Array) -> list[Span]:
     "The spans in the numbering of the kept `rows`. One that has lost all its frames is dropped."
-    moved = (Span(int(rows.searchsorted(span.start)), int(rows.searchsorted(span.end)), span.content) for span in spans)
-    return [span for span in moved if span.start < span.end]
+    moved = []
+    for span in spans:
+        start, end = int(rows.searchsorted(span.start)), int(rows.searchsorted(span.end))
+        if start < end:
+            moved.append(Span(start, end, span.content))
+    return moved
 
 # %% ../../nbs/lib/data/spans.ipynb #cc8019cf
 _RECORDS = {"action_config": ("start_frame", "end_frame"), "sub_tasks": ("start", "end")}
 _SARM = ("subtask", "sparse_subtask", "dense_subtask")
 _SARM_LISTS = ("names", "start_frames", "end_frames", "start_times", "end_times")
 
-# %% ../../nbs/lib/data/spans.ipynb #604b0a91
-def read_spans(metadata: Mapping[str, Any], fps: float | None) -> dict[str, list[Span]]:
-    "The spans in an episode's metadata, by kind. Raises `KeyError`, `TypeError` or `ValueError` for a malformed one."
-    spans = {
-        kind: [Span(int(record[start]), int(record[end]), record) for record in metadata[kind]]
-        for kind, (start, end) in _RECORDS.items()
-        if isinstance(metadata.get(kind), list) and all(isinstance(record, dict) for record in metadata[kind])
-    }
-    for kind in _SARM:
-        lists = {name: metadata[key] for name in _SARM_LISTS if metadata.get(key := f"{kind}_{name}") is not None}
-        if "start_frames" in lists or "start_times" in lists:
-            records = [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
-            spans[kind] = [
-                Span(_sarm_frame(one, "start", fps), _sarm_frame(one, "end", fps) + 1, one) for one in records
-            ]
-    return spans
+# %% ../../nbs/lib/data/spans.ipynb #c4481bc8
+def _sarm_lists(metadata: Mapping[str, Any], kind: str) -> dict[str, Any]:
+    "Those of SARM's lists that the metadata has."
+    lists = {name: metadata.get(f"{kind}_{name}") for name in _SARM_LISTS}
+    return {name: values for name, values in lists.items() if values is not None}
 
 
 def _sarm_frame(record: Mapping[str, Any], side: str, fps: float | None) -> int:
-    return int(record[f"{side}_frames"] if f"{side}_frames" in record else record[f"{side}_times"] * (fps or np.nan))
+    if f"{side}_frames" in record:
+        return int(record[f"{side}_frames"])
+    return int(record[f"{side}_times"] * (fps or np.nan))
 
-# %% ../../nbs/lib/data/spans.ipynb #de705333
+# %% ../../nbs/lib/data/spans.ipynb #849f9f1f
+def read_spans(metadata: Mapping[str, Any], fps: float | None) -> dict[str, list[Span]]:
+    "The spans in an episode's metadata, by kind. Raises `KeyError`, `TypeError` or `ValueError` for a malformed one."
+    spans = {}
+    for kind, (start, end) in _RECORDS.items():
+        records = metadata.get(kind)
+        if isinstance(records, list) and all(isinstance(record, dict) for record in records):
+            spans[kind] = [Span(int(record[start]), int(record[end]), record) for record in records]
+    for kind in _SARM:
+        lists = _sarm_lists(metadata, kind)
+        if "start_frames" not in lists and "start_times" not in lists:
+            continue
+        spans[kind] = []
+        for values in zip(*lists.values(), strict=True):
+            record = dict(zip(lists, values, strict=True))
+            spans[kind].append(Span(_sarm_frame(record, "start", fps), _sarm_frame(record, "end", fps) + 1, record))
+    return spans
+
+# %% ../../nbs/lib/data/spans.ipynb #99d9a419
 def with_spans(metadata: Mapping[str, Any], spans: Mapping[str, list[Span]], fps: float | None) -> dict[str, Any]:
     "The metadata with these spans in place of its own."
     result = dict(metadata)
     for kind, found in spans.items():
         if kind in _RECORDS:
-            result[kind] = [
-                span.content | dict(zip(_RECORDS[kind], (span.start, span.end), strict=True)) for span in found
-            ]
+            start, end = _RECORDS[kind]
+            result[kind] = [span.content | {start: span.start, end: span.end} for span in found]
             continue
-        starts, ends = [span.start for span in found], [span.end - 1 for span in found]
-        times = [[frame / (fps or np.nan) for frame in frames] for frames in (starts, ends)]
-        lists = zip(_SARM_LISTS, ([span.content.get("names") for span in found], starts, ends, *times), strict=True)
-        result |= {key: values for name, values in lists if metadata.get(key := f"{kind}_{name}") is not None}
+        lists = {
+            "names": [span.content.get("names") for span in found],
+            "start_frames": [span.start for span in found],
+            "end_frames": [span.end - 1 for span in found],
+            "start_times": [span.start / (fps or np.nan) for span in found],
+            "end_times": [(span.end - 1) / (fps or np.nan) for span in found],
+        }
+        for name in _sarm_lists(metadata, kind):
+            result[f"{kind}_{name}"] = lists[name]
     return result
 
-# %% ../../nbs/lib/data/spans.ipynb #1a271b63
+# %% ../../nbs/lib/data/spans.ipynb #1e474481
 def with_tasks(metadata: Mapping[str, Any], new_tasks: Mapping[str, str]) -> dict[str, Any]:
     "The metadata with new task texts wherever it repeats an old one word for word."
 
-    def renamed(value: Any) -> Any:
+    def replace_texts(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: renamed(item) for key, item in value.items()}
+            return {key: replace_texts(item) for key, item in value.items()}
         if isinstance(value, list):
-            return list(map(renamed, value))
+            return list(map(replace_texts, value))
         return new_tasks.get(value, value) if isinstance(value, str) else value
 
-    return dict(metadata) | {key: renamed(metadata[key]) for key in ("task", *_RECORDS) if key in metadata}
+    return dict(metadata) | {key: replace_texts(metadata[key]) for key in ("task", *_RECORDS) if key in metadata}
 
-# %% ../../nbs/lib/data/spans.ipynb #923c5bc8
+# %% ../../nbs/lib/data/spans.ipynb #c959e5e4
+def _message_spans(messages: list[dict[str, Any]], timestamps: Array) -> list[Span]:
+    "The rows in which each message holds. A span's content is the message's position."
+    starts = np.searchsorted(timestamps, [message["timestamp"] - 1e-5 for message in messages]).tolist()
+    kinds = [(message["style"], message["role"], message["camera"]) for message in messages]
+    spans = []
+    for position, message in enumerate(messages):
+        alike = [at for at, kind in enumerate(kinds) if kind == kinds[position]]
+        later = [starts[at] for at in alike if messages[at]["timestamp"] > message["timestamp"]]
+        spans.append(Span(starts[position], min(later, default=len(timestamps)), position))
+    return spans
+
+# %% ../../nbs/lib/data/spans.ipynb #6e2849fc
 def remap_persistent(column: pa.ChunkedArray, timestamps: Array, fps: float) -> pa.Array:
     "The `language_persistent` column of rows that were recorded at these times, for when they lie on the grid."
     messages = plain(column).slice(0, 1).flatten()
-    said = messages.to_pylist()
-    starts = np.searchsorted(timestamps, [message["timestamp"] - 1e-5 for message in said]).tolist()
-    kinds = [(message["style"], message["role"], message["camera"]) for message in said]
-    spans = []
-    for position, message in enumerate(said):
-        alike = [at for at, kind in enumerate(kinds) if kind == kinds[position]]
-        later = [starts[at] for at in alike if said[at]["timestamp"] > message["timestamp"]]
-        spans.append(Span(starts[position], min(later, default=len(timestamps)), position))
+    spans = _message_spans(messages.to_pylist(), timestamps)
     rows = np.arange(len(timestamps))
     kept = remap_spans(spans, rows)
     chosen = messages.take(np.tile(np.array([span.content for span in kept], np.int64), len(rows)))

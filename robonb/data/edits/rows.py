@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from ..actions import Rule, combined
+from ..actions import Rule, combine_rows
 from ..columns import from_numpy, to_numpy, with_columns
 from ..description import Description
 from .base import Change, Edit
@@ -124,14 +124,14 @@ class Resample(RowEdit):
         return np.concatenate(kept)
 
     def marks(self, before: "Episode", stored: Array) -> Array:
-        return combined(before.marks(stored), self.positions(before), "max")
+        return combine_rows(before.marks(stored), self.positions(before), "max")
 
     def table(self, before: "Episode", columns: Sequence[str]) -> pa.Table:
         table, positions = before.table(columns), self.positions(before)
         changed = ends_of(table, positions, has_outcome=True)
         if len(positions):
             for name in self.rules.keys() & columns:
-                changed[name] = from_numpy(combined(to_numpy(table[name]), positions, self.rules[name]))
+                changed[name] = from_numpy(combine_rows(to_numpy(table[name]), positions, self.rules[name]))
         return with_columns(table.take(positions), changed)
 
 # %% ../../../nbs/lib/data/edits/rows.ipynb #5a38a9d4

@@ -23,12 +23,14 @@ def measure_camera(pictures: Array) -> CameraStats:
     stored = {name: (value / scale).reshape(-1, 1, 1).tolist() for name, value in stats.items()}
     return stored | {"count": [len(pictures)]}
 
-# %% ../../../nbs/lib/data/statistics/cameras.ipynb #2785a540
+# %% ../../../nbs/lib/data/statistics/cameras.ipynb #fed7b393
 def trusted_camera_stats(stored: Mapping[str, Any] | None, is_depth: bool) -> CameraStats | None:
     "The stored statistics, or None if they are missing or cannot be right."
     if not stored:
         return None
-    names = [*MOMENTS, *(QUANTILES if all(stored.get(name) is not None for name in QUANTILES) else ())]
+    names = list(MOMENTS)
+    if all(stored.get(name) is not None for name in QUANTILES):
+        names += QUANTILES
     try:
         values = np.array([stored[name] for name in names], np.float64)
         count = int(np.asarray(stored["count"]).item())
@@ -43,24 +45,29 @@ def trusted_camera_stats(stored: Mapping[str, Any] | None, is_depth: bool) -> Ca
         return None
     return dict(zip(names, values.tolist(), strict=True)) | {"count": [count]}
 
-# %% ../../../nbs/lib/data/statistics/cameras.ipynb #4a162d1c
+# %% ../../../nbs/lib/data/statistics/cameras.ipynb #1a86a9ec
 def _mixture_quantiles(knots: Array, weights: Array) -> Array:
     "Quantiles of a mixture, from each part's minimum, quantiles and maximum: `[parts, 7]`."
-    levels, grid = [0, *QUANTILES.values(), 1], np.linspace(knots.min(), knots.max(), 512)
+    levels = [0, *QUANTILES.values(), 1]
+    grid = np.linspace(knots.min(), knots.max(), 512)
     share = sum(weight * np.interp(grid, np.sort(part), levels) for part, weight in zip(knots, weights, strict=True))
     return grid[np.minimum(np.searchsorted(share, levels[1:-1]), len(grid) - 1)]
 
 
 def pool_camera_stats(episodes: Iterable[CameraStats], lengths: Sequence[int]) -> CameraStats:
     "The statistics of a camera over all episodes."
-    names, rows, count = [*MOMENTS, *QUANTILES], [], 0
+    names = [*MOMENTS, *QUANTILES]
+    rows = []
+    count = 0
     for episode in episodes:  # in one pass, since as nested lists they would not all fit in memory
-        names = names if "q50" in episode else list(MOMENTS)
+        if "q50" not in episode:
+            names = list(MOMENTS)
         rows.append(np.array([episode[name] for name in names]).reshape(len(names), -1))
         count += episode["count"][0]
     each = dict(zip(names, np.stack([row[: len(names)] for row in rows], axis=1), strict=True))
-    whole, weights = pooled(each, lengths), np.array(lengths) / sum(lengths)
+    whole = pooled(each, lengths)
     if "q50" in each:
+        weights = np.array(lengths) / sum(lengths)
         knots = np.stack([each[name] for name in ("min", *QUANTILES, "max")], axis=-1).swapaxes(0, 1)
         whole |= zip(QUANTILES, np.array([_mixture_quantiles(channel, weights) for channel in knots]).T, strict=True)
     return {name: value.reshape(-1, 1, 1).tolist() for name, value in whole.items()} | {"count": [count]}

@@ -28,15 +28,25 @@ def describe(values: Array, quantiles: bool = True) -> Stats:
     copy = values.astype(np.float32 if values.itemsize <= 2 else values.dtype, order="C")  # narrow types sort slowly
     low, high = copy.min(axis=1).astype(np.float64), copy.max(axis=1).astype(np.float64)
     if not (np.isfinite(low).all() and np.isfinite(high).all()):
-        rows = [describe(row[np.isfinite(row)][None], quantiles) if np.isfinite(row).any() else None for row in copy]
-        names = (*MOMENTS, *QUANTILES) if quantiles else MOMENTS
-        return {name: np.array([row[name][0] if row else np.nan for row in rows]) for name in names}
+        return _describe_finite(copy, quantiles)
     found = _quantiles(copy) if quantiles else {}
     wide = copy.astype(np.float64, copy=False)
     mean = np.clip(wide.mean(axis=1), low, high)  # so that a constant has a spread of exactly zero
     wide -= mean[:, None]
     std = np.sqrt(np.einsum("ij,ij->i", wide, wide) / wide.shape[1])
     return {"min": low, "max": high, "mean": mean, "std": std} | found
+
+# %% ../../../nbs/lib/data/statistics/columns.ipynb #8a36ffc6
+def _describe_finite(rows: Array, quantiles: bool) -> Stats:
+    "Each row by itself, without its NaN and infinity. A row with nothing else gets NaN."
+    names = (*MOMENTS, *QUANTILES) if quantiles else MOMENTS
+    stats = {name: np.full(len(rows), np.nan) for name in names}
+    for at, row in enumerate(rows):
+        finite = row[np.isfinite(row)]
+        if len(finite):
+            for name, value in describe(finite[None], quantiles).items():
+                stats[name][at] = value[0]
+    return stats
 
 
 def _quantiles(rows: Array) -> Stats:
@@ -45,7 +55,7 @@ def _quantiles(rows: Array) -> Stats:
     below, above = (rows[:, side.astype(int)].astype(np.float64) for side in (np.floor(at), np.ceil(at)))
     return dict(zip(QUANTILES, (below + (above - below) * (at % 1)).T, strict=True))
 
-# %% ../../../nbs/lib/data/statistics/columns.ipynb #d42bdf19
+# %% ../../../nbs/lib/data/statistics/columns.ipynb #07107ac3
 def describe_together(samples: Mapping[str, Array], quantiles: bool = True) -> dict[str, Stats]:
     "`describe` for each of several features."
     alike = defaultdict(list)
@@ -53,7 +63,8 @@ def describe_together(samples: Mapping[str, Array], quantiles: bool = True) -> d
         alike[values.dtype, values.shape[1]].append(name)
     described = {}
     for names in alike.values():
-        stats, end = describe(np.concatenate([samples[name] for name in names]), quantiles), 0
+        stats = describe(np.concatenate([samples[name] for name in names]), quantiles)
+        end = 0
         for name in names:
             start, end = end, end + len(samples[name])
             described[name] = {key: value[start:end] for key, value in stats.items()}
@@ -67,7 +78,7 @@ def pooled(parts: Mapping[str, Array], counts: Sequence[int]) -> Stats:
     std = np.sqrt(weights @ (parts["std"] ** 2 + (parts["mean"] - mean) ** 2))
     return {"min": parts["min"].min(axis=0), "max": parts["max"].max(axis=0), "mean": mean, "std": std}
 
-# %% ../../../nbs/lib/data/statistics/columns.ipynb #edc4723c
+# %% ../../../nbs/lib/data/statistics/columns.ipynb #cac40e86
 class _Scratch:
     "Blocks of `[dimensions, samples]` in a file, from which some dimensions can be read back."
 
@@ -77,7 +88,7 @@ class _Scratch:
         self.widths: dict[str, int] = {}
 
     def add(self, batches: list[Mapping[str, Array]]) -> None:
-        for name in batches[0] if batches else ():
+        for name in batches[0]:
             block = np.ascontiguousarray(np.concatenate([batch[name] for batch in batches], axis=1))
             self.widths[name] = len(block)
             self.blocks[name].append((self.file.tell(), block.shape[1], block.dtype))
@@ -95,20 +106,28 @@ class _Scratch:
             parts.append(np.frombuffer(data, dtype).reshape(-1, count))
         return np.concatenate(parts, axis=1)
 
-# %% ../../../nbs/lib/data/statistics/columns.ipynb #fce34297
+# %% ../../../nbs/lib/data/statistics/columns.ipynb #98b88d56
+def _fill(scratch: _Scratch, batches: Iterable[Mapping[str, Array]]) -> None:
+    waiting = []
+    size = 0
+    for batch in batches:
+        waiting.append(batch)
+        size += sum(values.nbytes for values in batch.values())
+        if size > 2 * _BLOCK_BYTES:
+            scratch.add(waiting)
+            waiting = []
+            size = 0
+    if waiting:
+        scratch.add(waiting)
+
+# %% ../../../nbs/lib/data/statistics/columns.ipynb #a39b10af
 def describe_batches(
     batches: Iterable[Mapping[str, Array]], folder: Path, workers: int | None = None
 ) -> dict[str, Stats]:
     "Exact statistics of each feature over all batches, in bounded memory. `folder` holds the scratch file."
     with tempfile.TemporaryFile(dir=folder) as file:
-        scratch, waiting, size = _Scratch(file), [], 0
-        for batch in batches:
-            waiting.append(batch)
-            size += sum(values.nbytes for values in batch.values())
-            if size > 2 * _BLOCK_BYTES:
-                scratch.add(waiting)
-                waiting, size = [], 0
-        scratch.add(waiting)
+        scratch = _Scratch(file)
+        _fill(scratch, batches)
         groups = []
         for name, width in scratch.widths.items():
             step = max(1, _BLOCK_BYTES // (8 * scratch.samples(name)))
@@ -119,6 +138,7 @@ def describe_batches(
     parts = defaultdict(list)
     for (name, _), stats in zip(groups, described, strict=True):
         parts[name].append(stats)
-    return {
-        name: {key: np.concatenate([part[key] for part in found]) for key in found[0]} for name, found in parts.items()
-    }
+    whole = {}
+    for name, found in parts.items():
+        whole[name] = {key: np.concatenate([part[key] for part in found]) for key in found[0]}
+    return whole

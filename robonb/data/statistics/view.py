@@ -54,7 +54,7 @@ def _camera_stats(episode: Episode, camera: str) -> CameraStats:
     with located(episode.episode_index, camera):
         return kept or measure_camera(episode.camera(camera).sample())
 
-# %% ../../../nbs/lib/data/statistics/view.ipynb #682dc8d7
+# %% ../../../nbs/lib/data/statistics/view.ipynb #c467f01d
 def stats_of(episodes: Sequence[Episode], context: Context) -> dict[str, Any]:
     "The statistics of some episodes of one description, as in lerobot's stats.json."
     if not episodes:
@@ -62,7 +62,9 @@ def stats_of(episodes: Sequence[Episode], context: Context) -> dict[str, Any]:
     description = episodes[0].description
     numbering = numbering_of(episodes, description, context)
     features = {name: item for name, item in {**BOOKKEEPING, **description.features}.items() if not is_map(item)}
-    shapes = stats_shapes(features if description.fps else {k: v for k, v in features.items() if k != "timestamp"})
+    if not description.fps:
+        del features["timestamp"]
+    shapes = stats_shapes(features)
 
     def batches() -> Iterator[dict[str, Array]]:
         for position, episode in enumerate(episodes):
