@@ -16,13 +16,23 @@ from ..media.ranges import Array, expand
 if TYPE_CHECKING:
     from robonb.data.episode import Episode
 
-# %% ../../nbs/lib/data/history.ipynb #f14d5d49
+# %% ../../nbs/lib/data/history.ipynb #fd4d6dec
 class Take(NamedTuple):
     "An episode as it was recorded."
 
     source: str  # the folder's name
     fingerprint: str
     episode_index: int
+
+    @property
+    def day(self) -> tuple[str, str]:
+        "What all takes of one recording have in common."
+        return self.source, self.fingerprint
+
+    @property
+    def identity(self) -> tuple[str, int]:
+        "What stays the same when the folder is renamed."
+        return self.fingerprint, self.episode_index
 
 
 def recorded_as(recording: Recording) -> Take:
@@ -34,7 +44,7 @@ def recorded_as(recording: Recording) -> Take:
     number = first.get("source_episode", recording.episode_index)
     return Take(first.get("source", ""), first.get("source_fingerprint", ""), number)
 
-
+# %% ../../nbs/lib/data/history.ipynb #a8bcf03c
 def recorded_frames(episode: "Episode") -> Array:
     "The numbers that an episode's frames had in that take."
     frames = episode.rows
@@ -56,7 +66,7 @@ def first_repeat(groups: Iterable[Iterable["Episode"]]) -> "tuple[Episode, Episo
     "Two episodes of different groups that share a recorded frame, if there are any. A folder may have been renamed."
     earlier: dict[tuple[str, int], list[Episode]] = {}
     for group in groups:
-        takes = [(recorded_as(episode.recording)[1:], episode) for episode in group]
+        takes = [(recorded_as(episode.recording).identity, episode) for episode in group]
         for take, episode in takes:
             for other in earlier.get(take, []):
                 if _is_same_take(episode, other) and np.isin(recorded_frames(episode), recorded_frames(other)).any():
