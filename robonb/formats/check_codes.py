@@ -31,7 +31,8 @@ class Meaning:
     advice: str = ""
 
 # %% ../../nbs/lib/formats/check_codes.ipynb #fd136103
-_RESTORE, _EDIT = "Copy or download the file again.", "Correct the metadata by hand."
+_RESTORE = "Copy or download the file again."
+_EDIT = "Correct the metadata by hand."
 _ADD_TEXT = "Add the text to the table of tasks."
 
 
@@ -78,7 +79,7 @@ _DAMAGE = {
     "bad-record": _damage("Records do not hold what the dataset's description says"),
     "unexpected-error": _damage("robonb could not finish a check", "Please report this as a bug.", None),
     "non-finite": Meaning(
-        "Values are NaN or infinite", "exclude", True, True, advice="Or remove rows with drop_frames."
+        "Values are NaN or infinite", "exclude", lerobot=True, groot=True, advice="Or remove rows with drop_frames."
     ),
 }
 
@@ -180,9 +181,11 @@ class Defect:
 
     @classmethod
     def of(cls, error: DamagedError) -> "Defect":
+        "The defect that a reader's error stands for."
         code = error.code if error.code in KINDS else "unreadable-file"
         says_it_all = code in ("missing-file", "empty-file", "lfs-pointer", "no-parquet-footer")
-        return cls(code, "" if says_it_all else error.cause, error.path, error.episode, error.camera)
+        detail = "" if says_it_all else error.cause
+        return cls(code, detail, path=error.path, episode=error.episode, key=error.camera)
 
     @property
     def kind(self) -> Meaning:
@@ -198,7 +201,9 @@ class Defect:
 
     @property
     def severity(self) -> Severity:
-        return self.kind.severity or ("error" if self.stops_lerobot else "warning")
+        if self.kind.severity:
+            return self.kind.severity
+        return "error" if self.stops_lerobot else "warning"
 
 # %% ../../nbs/lib/formats/check_codes.ipynb #718b2ac6
 @dataclass
@@ -241,4 +246,5 @@ def collecting(defects: list[Defect], episode: int | None = None, camera: str | 
     except (ParameterError, ResourceError, MemoryError):
         raise
     except Exception as error:
-        defects.append(Defect("unexpected-error", f"{type(error).__name__}: {error}"[:300], None, episode, camera))
+        detail = f"{type(error).__name__}: {error}"[:300]
+        defects.append(Defect("unexpected-error", detail, episode=episode, key=camera))

@@ -43,7 +43,10 @@ def _in_content(datasets: Sequence[Dataset]) -> Iterator[Difference]:
     values = []
     for own, other in [(tasks, other_tasks), (other_tasks, tasks)]:
         only_here = [repr(task) for task in own if task not in other]
-        values.append(counted(len(own), "task") + (f" with {abbreviate(only_here, 3)}" if only_here else ""))
+        text = counted(len(own), "task")
+        if only_here:
+            text += f" with {abbreviate(only_here, 3)}"
+        values.append(text)
     yield Difference("tasks", values)
 
 # %% ../../nbs/lib/stages/compare.ipynb #0b2d6fa6
@@ -63,19 +66,28 @@ def _in_storage(first: Dataset, second: Dataset) -> Iterator[Difference]:
     for path, values in differing_values(documents, "info"):
         yield Difference(path, values)
 
-# %% ../../nbs/lib/stages/compare.ipynb #938b829f
+# %% ../../nbs/lib/stages/compare.ipynb #49546f66
 @public
 def compare(a: Any, b: Any, *, context: Context) -> pd.DataFrame:
-    """A table of the differences between `a` and `b`, which are paths, datasets, views or the results of jobs.
+    """List the differences between two datasets.
 
-    The columns are `what`, `a`, `b`, `blocks_merge`, `python`, `edits` and `remark`. A difference that blocks a merge
-    comes with the edit that removes it, as Python and for a job's `edits` file. Ranges are those of a few episodes,
-    and no picture is read.
+    A difference that blocks a merge comes with the edit that removes it, as Python and for a job's `edits` file.
+    Ranges are those of a few episodes, and no picture is read.
 
-    >>> rb.compare("recordings/monday", "recordings/tuesday")
+    Args:
+        a: A path, a dataset, a view or the result of a job.
+        b: The one to compare it with.
+
+    Returns:
+        A DataFrame with the columns `what`, `a`, `b`, `blocks_merge`, `python`, `edits` and `remark`.
+
+    Example:
+        >>> rb.compare("recordings/monday", "recordings/tuesday")
     """
-    first, second = (indexed(as_dataset(given, context), context) for given in (a, b))
+    first = indexed(as_dataset(a, context), context)
+    second = indexed(as_dataset(b, context), context)
     comparison, _ = compared([first, second])
-    others = [one for one in [*_in_content([first, second]), *_in_storage(first, second)] if len(set(one.values)) > 1]
+    candidates = [*_in_content([first, second]), *_in_storage(first, second)]
+    others = [one for one in candidates if len(set(one.values)) > 1]
     settled = [one for one in comparison.differences if not one.blocks_merge]
     return differences_table([*comparison.blocking, *others, *settled], comparison.labels)

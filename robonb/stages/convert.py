@@ -54,18 +54,31 @@ def convert(
 ) -> ConvertResult:
     """Write one or more datasets as a sound v2.1, v3.0 or RLDS dataset, with any edits made in the same pass.
 
-    `dataset_path` is a path, a pattern, a dataset, a view, or a list of them, which are merged. For one input,
-    `output_path` is `<dataset_path>_converted` by default. `in_place` rewrites the first input and adds the others.
+    Each input is edited before the merge, in this order: `relabel` and `edits`; `episodes` and `exclude_episodes`;
+    `trim_idle` and `split_at_gaps`; then `cameras`, `stride`, `height` and `width`. Video is copied unless an edit
+    needs new pixels. `in_place` rewrites the first input and adds the others to it.
 
-    Each input is edited before the merge, in this order:
-    - `relabel` gives new tasks, and `edits` is a list, or a YAML file, of view methods by name.
-    - `episodes` and `exclude_episodes` select by stored number, as in "0-9, 15".
-    - `trim_idle` removes waiting, and `split_at_gaps` makes the pieces around a cut separate episodes.
-    - `cameras` are those to keep. `stride` keeps every nth frame, and `actions` says how actions combine over it.
-    - `height` and `width` resize, and `state_keys` and `action_keys` join columns.
+    Args:
+        dataset_path: A folder, a URL, a pattern, a dataset, a view, or a list of them, which are merged.
+        output_path: The folder to write. For one input, the default is `<dataset_path>_converted`.
+        dataset_list: A text file with one more path or pattern on each line.
+        format: `v2.1`, `v3.0` or `rlds`. The default is the format of the first input.
 
-    `val_fraction` writes `train` and `val` under the output. `dry_run` reports, but writes nothing.
+    Returns:
+        A result that prints as a summary and can stand for the output's path. It has `frame_counts`, `episodes`,
+        `overview`, `notes` and `output_path`.
 
-    >>> rb.convert(["monday", "tuesday"], "week", "v3.0", edits=[{"rename": {"cam_high": "top"}}])
+    Example:
+        >>> rb.convert(["monday", "tuesday"], "week", "v3.0", edits=[{"rename": {"cam_high": "top"}}])
     """
-    return ConvertResult(run(Job(dataset_path, dataset_list, output_path, format, editing, opening, writing, context)))
+    job = Job(
+        dataset_path=dataset_path,
+        dataset_list=dataset_list,
+        output_path=output_path,
+        format=format,
+        editing=editing,
+        opening=opening,
+        writing=writing,
+        context=context,
+    )
+    return ConvertResult(run(job))

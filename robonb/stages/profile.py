@@ -108,12 +108,18 @@ def profile(
     idle_threshold: float = THRESHOLD,
     context: Context = LOCAL,
 ) -> pd.DataFrame:
-    """`dataset.episodes` with idle seconds, NaNs, black or frozen cameras, duplicates and damage; `ok` sums them up.
+    """Look for what is wrong in each episode: waiting, NaNs, black or frozen cameras, duplicates and damage.
 
-    `action_keys` names the action columns, if the dataset does not. `idle_threshold` is the share of its range that
-    a joint may cover while it waits.
+    Args:
+        dataset: A path, a dataset or a view.
+        action_keys: The action columns, if the dataset does not name them.
+        idle_threshold: The share of its range that a joint may cover while it waits.
 
-    >>> ds.select(rb.profile(ds).query("ok and idle_start < 2"))
+    Returns:
+        `dataset.episodes` with a column for each fault, and `ok`, which is true if an episode has none.
+
+    Example:
+        >>> rb.profile(ds).query("ok and idle_start < 2")
     """
     view = as_dataset(dataset, context)
     rows = _profile_rows(view, _idle_columns(view, action_keys), idle_threshold, context)

@@ -14,7 +14,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..core.errors import DamagedError, abbreviate, counted, located
-from ..core.markup import Html, as_text, remarks
+from ..core.markup import Html, as_text, notice, remarks
 from ..core.parallel import parallel_map
 from ..data.columns import BOOKKEEPING, is_map, picture_shape, signal_columns, to_numpy
 from ..data.dataset import Dataset
@@ -25,13 +25,14 @@ from ..data.lazy import is_lazy, quick_episodes
 from ..media.camera_faults import cheap_positions
 from ..media.cameras import Size
 from ..media.ranges import Array, spread
-from .pictures import Picture, render, table, viewable
+from .pictures import Picture, render, viewable
+from .tables import table
 
 MOST_READ, MOST_ROWS = 100, 200_000  # episodes and rows read for the ranges
 MOST_PICTURED, MOST_JOINTS, MOST_TASKS = 8, 128, 12
 
 # %% ../../nbs/lib/viz/overview.ipynb #5227e2a3
-def _beside(parts: Sequence[str]) -> str:
+def _side_by_side(parts: Sequence[str]) -> str:
     style = "display:inline-block;vertical-align:top;margin-right:24px;max-width:100%"
     return "<div>" + "".join(f'<div style="{style}">{part}</div>' for part in parts) + "</div>"
 
@@ -40,7 +41,7 @@ def _heading(text: str) -> str:
     return f'<div style="margin:12px 0 4px"><b>{as_text(text)}</b></div>'
 
 # %% ../../nbs/lib/viz/overview.ipynb #6a451232
-def _features(dataset: Dataset) -> str:
+def _features_section(dataset: Dataset) -> str:
     rows = [
         (name, feature["dtype"], camera_summary(feature) if name in dataset.cameras else list(feature["shape"]))
         for name, feature in dataset.features.items()
@@ -52,15 +53,18 @@ def _features(dataset: Dataset) -> str:
 
 def _folded(title: str, markup: str, is_open: bool) -> str:
     summary = f'<summary style="cursor:pointer;margin:12px 0 4px"><b>{as_text(title)}</b></summary>'
-    return f'<details{" open" * is_open}>{summary}<div style="max-height:420px;overflow:auto">{markup}</div></details>'
+    start = "<details open>" if is_open else "<details>"
+    return f'{start}{summary}<div style="max-height:420px;overflow:auto">{markup}</div></details>'
 
 
-def _tasks(dataset: Dataset) -> str:
+def _tasks_section(dataset: Dataset) -> str:
     counts = Counter(task for episode in dataset for task in episode.tasks)
     rows = pd.DataFrame(counts.most_common(), columns=["task", "episodes"])
-    return _folded(counted(len(counts), "task"), table(rows, MOST_TASKS).markup, is_open=True)
+    return _folded(
+        counted(len(counts), "task"), table(rows, MOST_TASKS, empty="No episode has a task.").markup, is_open=True
+    )
 
-
+# %% ../../nbs/lib/viz/overview.ipynb #a3603634
 def length_histogram(dataset: Dataset) -> Picture:
     "How long the episodes are."
     lengths = np.array([len(episode) for episode in dataset]) / (dataset.fps or 1)
@@ -78,7 +82,7 @@ def length_histogram(dataset: Dataset) -> Picture:
     axes.spines[["top", "right"]].set_visible(False)
     return render(figure)
 
-# %% ../../nbs/lib/viz/overview.ipynb #a3603634
+# %% ../../nbs/lib/viz/overview.ipynb #8a4fc780
 def _episodes_read(dataset: Dataset) -> list[Episode]:
     affordable = MOST_ROWS * len(dataset) // dataset.total_frames
     return [dataset[at] for at in spread(len(dataset), min(MOST_READ, max(2, affordable))).tolist()]
@@ -98,6 +102,12 @@ def _extremes(episode: Episode, columns: Sequence[str], problems: list[str]) -> 
         found[column] = np.stack([np.fmin.reduce(values), np.fmax.reduce(values), np.isnan(values).sum(axis=0)])
     return found
 
+# %% ../../nbs/lib/viz/overview.ipynb #f6a37ea0
+def _joint_note(low: float, high: float, missing: float) -> str:
+    if missing:
+        return f"{missing:,.0f} NaN"
+    return "constant" if low == high else ""
+
 
 def joint_tables(dataset: Dataset, problems: list[str]) -> dict[str, pd.DataFrame]:
     "For each numeric column, the state and the actions first, its joints' ranges. Damage is added to `problems`."
@@ -106,20 +116,22 @@ def joint_tables(dataset: Dataset, problems: list[str]) -> dict[str, pd.DataFram
     columns = [name for name in columns if not is_map(dataset.features[name])]
     episodes = _episodes_read(dataset)
     read = parallel_map(partial(_extremes, columns=columns, problems=problems), episodes, label="Reading")
+    if not any(read):
+        return {}
     tables = {}
-    for column in columns if any(read) else []:
+    for column in columns:
         lows, highs, nans = np.stack([found[column] for found in read if found], axis=1)
         low, high, missing = np.fmin.reduce(lows), np.fmax.reduce(highs), nans.sum(axis=0)
         rows = []
         for group in joint_groups(column, dataset.features, dataset.modality):
             for at, label in zip(group.joints, group.labels, strict=True):
-                note = f"{missing[at]:,.0f} NaN" if missing[at] else "constant" if low[at] == high[at] else ""
+                note = _joint_note(low[at], high[at], missing[at])
                 rows.append((f"{group.name} {label}".strip(), low[at], high[at], note))
         tables[column] = pd.DataFrame(rows, columns=["joint", "min", "max", "note"])
     return tables
 
-# %% ../../nbs/lib/viz/overview.ipynb #d000b292
-def _glimpse(episode: Episode, camera: str, size: Size, problems: list[str]) -> Sequence[Array]:
+# %% ../../nbs/lib/viz/overview.ipynb #d6c9085d
+def _three_frames(episode: Episode, camera: str, size: Size, problems: list[str]) -> Sequence[Array]:
     try:
         with located(episode.episode_index, camera):
             source = episode.camera(camera)
@@ -135,46 +147,72 @@ def contact_sheet(dataset: Dataset, camera: str, problems: list[str]) -> Picture
     full_height, full_width = picture_shape(dataset.features[camera_named(dataset.features, camera)])[:2]
     scale = min(176 / full_width, 140 / full_height)
     height, width = max(1, round(full_height * scale)), max(1, round(full_width * scale))
-    columns = parallel_map(lambda at: _glimpse(dataset[at], camera, (height, width), problems), positions)
+    columns = parallel_map(lambda at: _three_frames(dataset[at], camera, (height, width), problems), positions)
     top, step = 3 * (height + 3), max(width + 4, 110)
     figure = Figure(figsize=(len(positions) * step / 100, (top + 24) / 100), dpi=100)
     for column, (position, frames) in enumerate(zip(positions, columns, strict=True)):
-        caption = f"ds[{position}]" + ("" if frames else ": damaged")
+        caption = f"ds[{position}]" if frames else f"ds[{position}]: damaged"
         figure.text(column * step, top + 6, caption, transform=None, size=10.5)
         for row, frame in enumerate(frames):
             figure.figimage(frame, column * step, top - (row + 1) * (height + 3))
     return render(figure, photographic=True)
 
-# %% ../../nbs/lib/viz/overview.ipynb #d6c9085d
+# %% ../../nbs/lib/viz/overview.ipynb #da18a8d0
+def _camera_sections(sheets: dict[str, Picture], episodes: int) -> list[str]:
+    shown = f"{min(episodes, MOST_PICTURED)} of {counted(episodes, 'episode')}"
+    parts = []
+    for camera, sheet in sheets.items():
+        parts.append(_heading(f"{camera}: start, middle and end of {shown}"))
+        parts.append(sheet.tag(f"max-width:100%;width:{round(sheet.image.width / 1.3)}px"))
+    return parts or [notice("The dataset has no camera.").markup]
+
+
+def _range_sections(joints: dict[str, pd.DataFrame]) -> list[str]:
+    "The first two columns are open, and the others are folded away together."
+    if not joints:
+        return [notice("No numeric column could be read, so there are no ranges.").markup]
+    tables = []
+    for at, (column, rows) in enumerate(joints.items()):
+        tables.append(_folded(f"{column}: ranges", table(rows, MOST_JOINTS).markup, is_open=at < 2))
+    parts = [_side_by_side(tables[:2])]
+    if others := tables[2:]:
+        title = f"Ranges of {counted(len(others), 'other column')}"
+        parts.append(_folded(title, _side_by_side(others), is_open=False))
+    return parts
+
+# %% ../../nbs/lib/viz/overview.ipynb #d07f517a
+def _sampling_notes(whole: Dataset, dataset: Dataset, has_ranges: bool, problems: list[str]) -> list[str]:
+    notes = []
+    if len(dataset) < len(whole):
+        notes.append(f"Below are {len(dataset):,} episodes from the first shards, of {len(whole):,}.")
+    read = len(_episodes_read(dataset))
+    if has_ranges and read < len(dataset):
+        notes.append(f"Ranges are from {read} evenly spaced episodes of {len(dataset):,}.")
+    if problems:
+        notes.append(f"Left out because of damage, which rb.check explains: {abbreviate(sorted(set(problems)), 3)}")
+    return notes
+
+# %% ../../nbs/lib/viz/overview.ipynb #549044d2
 def dataset_overview(whole: Dataset) -> tuple[Html, Picture | None]:
     "The overview, and one of its pictures on its own."
     problems: list[str] = []
     dataset = quick_episodes(whole, problems)
     head = describe_dataset(whole, read=len(dataset) == len(whole))
     if not len(dataset):
-        return Html(head.markup + remarks(problems[:3]), "\n".join([head.text, *problems[:3]])), None
-    joints, lengths = joint_tables(dataset, problems), length_histogram(dataset)
+        notes = ["There is no episode to show.", *problems[:3]]
+        return Html(head.markup + remarks(notes), "\n".join([head.text, *notes])), None
+    joints = joint_tables(dataset, problems)
+    lengths = length_histogram(dataset)
     pictured = whole[: whole.members.index(dataset[-1]) + 1] if is_lazy(whole) else whole  # keeps the positions
     sheets = {camera: contact_sheet(pictured, camera, problems) for camera in dataset.cameras}
+    notes = _sampling_notes(whole, dataset, bool(joints), problems)
     histogram = _heading("Lengths") + lengths.tag("width:340px;max-width:100%")
-    parts = [head.markup, _beside([_features(dataset), _tasks(dataset), histogram])]
-    for camera, sheet in sheets.items():
-        shown = f"{min(len(dataset), MOST_PICTURED)} of {counted(len(dataset), 'episode')}"
-        parts += [_heading(f"{camera}: start, middle and end of {shown}")]
-        parts += [sheet.tag(f"max-width:100%;width:{round(sheet.image.width / 1.3)}px")]
-    ranges = [
-        _folded(f"{column}: ranges", table(rows, MOST_JOINTS).markup, is_open=at < 2)
-        for at, (column, rows) in enumerate(joints.items())
+    parts = [
+        head.markup,
+        remarks(notes),
+        _side_by_side([_features_section(dataset), _tasks_section(dataset), histogram]),
+        *_camera_sections(sheets, len(dataset)),
+        *_range_sections(joints),
     ]
-    parts += [_beside(ranges[:2])]
-    if ranges[2:]:
-        parts += [_folded(f"Ranges of {counted(len(ranges) - 2, 'other column')}", _beside(ranges[2:]), is_open=False)]
-    notes = []
-    if len(dataset) < len(whole):
-        notes.append(f"Below are {len(dataset):,} episodes from the first shards, of {len(whole):,}.")
-    if joints and (read := len(_episodes_read(dataset))) < len(dataset):
-        notes.append(f"Ranges are from {read} evenly spaced episodes of {len(dataset):,}.")
-    if problems:
-        notes.append(f"Left out because of damage, which rb.check explains: {abbreviate(sorted(set(problems)), 3)}")
-    parts.insert(1, remarks(notes))
-    return Html("".join(parts), "\n".join([head.text, *notes])), next(iter(sheets.values()), lengths)
+    picture = sheets[dataset.cameras[0]] if sheets else lengths
+    return Html("".join(parts), "\n".join([head.text, *notes])), picture

@@ -34,7 +34,14 @@ class Shown:
         return f"<{self.html.text.splitlines()[0]}>"
 
     def save(self, path: PathLike) -> None:
-        "Write a web page that needs no other file."
+        """Write a web page that needs no other file.
+
+        Args:
+            path: The HTML file to write.
+
+        Example:
+            >>> rb.show(ds[3]).save("episode.html")
+        """
         style = "body{font:13px sans-serif} td,th{padding:1px 6px}"
         head = f'<!doctype html><meta charset="utf-8"><title>robonb</title><style>{style}</style>'
         Path(path).expanduser().write_text(head + self.html.markup, encoding="utf-8")
@@ -47,7 +54,7 @@ class Shown:
         from IPython.display import display
 
         self._shown_in_cell = shell.execution_count
-        image = self.picture._repr_mimebundle_() if self.picture else {}
+        image = dict([self.picture.encoded()]) if self.picture else {}
         display({"text/html": self.html._repr_html_(), "text/plain": self.html.text, **image}, raw=True)
 
 # %% ../../nbs/lib/viz/show.ipynb #90a60eb1
@@ -55,9 +62,16 @@ class Shown:
 def show(item: Any, *, signals: str | list[str] | None = None, frames: Any = None) -> Shown:
     """Display the overview of a dataset, a view or a path, or an episode's cameras beside its signals.
 
-    For an episode, `signals` names the columns or modality.json groups to plot, and `frames` a range of frames to play.
+    Args:
+        item: A dataset, a view, a path, or one episode.
+        signals: For an episode, the columns or modality.json groups to plot. The default is the state and the actions.
+        frames: For an episode, the range of frames to play.
 
-    >>> rb.show(ds[3], signals=["action"], frames=range(100, 200))
+    Returns:
+        What was displayed. Its `save(path)` writes a web page.
+
+    Example:
+        >>> rb.show(ds[3], signals=["action"], frames=range(100, 200))
     """
     if isinstance(item, Episode):
         shown = Shown(*episode_player(item, [signals] if isinstance(signals, str) else signals, frames))

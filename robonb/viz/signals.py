@@ -173,5 +173,5 @@ def plot_episode(
         axes.spines[["top", "right"]].set_visible(False)
         axes.xaxis.set_visible(at >= len(panels) - 1)
         axes.yaxis.set_visible(bool(panels))
-    axes.set_xlabel(unit + " (red: left out by this view)" * bool(cuts or gaps), size=7, labelpad=2)
+    axes.set_xlabel(f"{unit} (red: left out by this view)" if cuts or gaps else unit, size=7, labelpad=2)
     return render(figure, photographic=True)

@@ -176,7 +176,7 @@ def test_a_dry_run_says_what_the_real_run_would_though_the_output_exists(tmp_pat
 def test_the_report_has_both_frames_after_a_write_in_place(tmp_path):
     root = numbered_dataset(tmp_path / "in", [9], cameras=[CAMERA, "observation.images.wrist"])
     result = rb.convert(root, in_place=True, edits=[{"map_frames": {"rotate": 180, "cameras": "wrist"}}])
-    [sample] = result.findings.camera_samples
+    [sample] = result.record.camera_samples
     assert read_numbers(np.stack([sample.pictures[0], sample.pictures[1][::-1, ::-1]])) == [4, 4]
     assert result.overview["frames"].tolist() == [9, 9]
 

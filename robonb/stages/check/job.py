@@ -17,15 +17,16 @@ from ...core.errors import DamagedError, NothingLeftError, OutputError, Paramete
 from ...core.parameters import PathParameter
 from ...core.remote import afresh, input_path
 from ...core.settings import cache_folder
-from ...core.storage import PathLike, local_path, write_json
+from ...core.storage import PathLike, is_mirrored, local_path, write_json
 from ...data.dataset import Dataset, is_as_stored
 from ...data.episode import Episode
 from ...formats.check_codes import Defect, Inspection
-from ...formats.io import writer_for
+from ...formats.io import Opening, as_dataset, opened, writer_for
 from ...formats.registry import dataset_at, format_of, loaded, output_format, written_format
 from ...formats.write_result import WriteResult
 from ...formats.writer import Writing
-from .findings import findings_of, fixing_call, verdicts_of
+from .findings import findings_of, verdicts_of
+from .fixes import fixing_call, main_repair
 from .report import CheckResult
 
 # %% ../../../nbs/lib/stages/check/job.ipynb #65c1830d
@@ -58,7 +59,8 @@ def _defects_in_view(view: Dataset, written: WriteResult, in_copy: list[Defect])
 # %% ../../../nbs/lib/stages/check/job.ipynb #0dcd183f
 def inspect_view(view: Dataset, context: Context, deep: bool) -> Inspection:
     "Everything that would be wrong with a view, once it is written in its default format."
-    version, cache = output_format(None, view.format), cache_folder(context.cache_dir)
+    version = output_format(None, view.format)
+    cache = cache_folder(context.cache_dir)
     cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="check-", dir=cache) as folder:
         writer = writer_for(view.origins, Path(folder, "view"), version, Writing(skip_broken=True), context)
@@ -71,7 +73,7 @@ def inspect_view(view: Dataset, context: Context, deep: bool) -> Inspection:
     defects = list(_defects_in_view(view, written, found.defects))
     return replace(found, root=Path(view.name), episodes=len(view), defects=defects, view=view)
 
-# %% ../../../nbs/lib/stages/check/job.ipynb #1079eded
+# %% ../../../nbs/lib/stages/check/job.ipynb #9b71dfeb
 def _report_file(json_path: PathLike | None, roots: Sequence[Path]) -> Path | None:
     if json_path is None:
         return None
@@ -82,7 +84,14 @@ def _report_file(json_path: PathLike | None, roots: Sequence[Path]) -> Path | No
         raise ParameterError(f"json_path {path} is a folder: name a file.")
     return path
 
-# %% ../../../nbs/lib/stages/check/job.ipynb #9c9d002d
+
+def _save(result: CheckResult, path: Path) -> None:
+    try:
+        write_json(path, result.to_dict())
+    except OSError as error:
+        raise OutputError(f"Cannot write {path}: {error.strerror}.") from None
+
+# %% ../../../nbs/lib/stages/check/job.ipynb #bd1bc4bb
 def _inspect_folder(folder: Path, split: str | None, context: Context, deep: bool) -> Inspection:
     if not folder.is_dir():
         raise ParameterError(f"There is no folder {folder}.")
@@ -91,14 +100,19 @@ def _inspect_folder(folder: Path, split: str | None, context: Context, deep: boo
     except DamagedError as error:
         return Inspection(folder, defects=[Defect.of(error)])
     if format.checker is None:
-        from robonb.formats.io import Opening, opened
-
         return _inspect_dataset(opened(root, Opening(split=split), context), context, deep)
     if split is not None and "split" not in format.options:
         raise ParameterError(f"split is for RLDS, and {root} is not an RLDS dataset.")
     options = {} if split is None else {"split": split}
     found: Inspection = loaded(format.checker)(root, context, deep, **options)
     return found
+
+# %% ../../../nbs/lib/stages/check/job.ipynb #e5a011dd
+def _given_dataset(given: Any, split: str | None) -> Dataset:
+    dataset = as_dataset(given)
+    if split is not None:
+        raise ParameterError("split goes with a path. For a dataset, give it to rb.open_dataset.")
+    return dataset
 
 
 def _inspect_dataset(dataset: Dataset, context: Context, deep: bool) -> Inspection:
@@ -113,7 +127,22 @@ def _inspect_dataset(dataset: Dataset, context: Context, deep: bool) -> Inspecti
         return replace(found, origin=origin, view=dataset)
     return found
 
-# %% ../../../nbs/lib/stages/check/job.ipynb #468e65cc
+# %% ../../../nbs/lib/stages/check/job.ipynb #7f65c5ea
+def _result_of(found: Inspection, root: Path, deep: bool, context: Context) -> CheckResult:
+    if context.credentials and is_mirrored(found.root):
+        found = replace(found, opening=[*found.opening, f"credentials={os.fspath(context.credentials)!r}"])
+    return CheckResult(
+        path=root,
+        format=found.origin.format if found.origin else None,
+        total_episodes=found.episodes,
+        total_frames=found.frames,
+        deep=deep,
+        findings=findings_of(found),
+        verdicts=verdicts_of(found),
+        fix=fixing_call(found, main_repair(found), "fixed"),
+    )
+
+# %% ../../../nbs/lib/stages/check/job.ipynb #99dc0d14
 @public
 @afresh()
 def check(
@@ -126,34 +155,32 @@ def check(
 ) -> CheckResult:
     """Find what is wrong with a dataset, whether it will train, and which call fixes it.
 
-    `dataset_path` is a folder, a URL, a dataset or a view. A view is judged as it would be written, from a temporary
-    copy. `deep` also decodes every frame, `json_path` saves the result, and `split` chooses a part of an RLDS folder.
+    The dataset is only read. Damage gives findings and never an exception.
 
-    >>> rb.check("recordings/monday", deep=True)
+    Args:
+        dataset_path: A folder, a URL, a dataset or a view. A view is judged as it would be written.
+        deep: Whether to decode every frame too, which finds damage inside pictures.
+        json_path: A file to save the result in, as JSON. It may not lie inside the dataset.
+        split: The part of an RLDS folder to check, such as `train[:100]`. The default is all of it.
+
+    Returns:
+        A result that displays as a report. It has `ok`, `findings`, `verdicts` by trainer, and the main `fix`.
+
+    Example:
+        >>> rb.check("recordings/monday", deep=True)
     """
     if dataset_path is None:
         raise ParameterError("Give dataset_path, the folder to check.")
     if isinstance(dataset_path, str | os.PathLike):
         root = input_path(dataset_path, context.cache_dir, context.force_download, context.credentials)
-        report = _report_file(json_path, [root])
+        report_file = _report_file(json_path, [root])
         found = _inspect_folder(root, split, context, deep)
     else:
-        from robonb.formats.io import as_dataset
-
-        dataset = as_dataset(dataset_path)
-        if split is not None:
-            raise ParameterError("split goes with a path. For a dataset, give it to rb.open_dataset.")
-        report = _report_file(json_path, [origin.root for origin in dataset.origins])
+        dataset = _given_dataset(dataset_path, split)
+        report_file = _report_file(json_path, [origin.root for origin in dataset.origins])
         found = _inspect_dataset(dataset, context, deep)
         root = found.root
-    curable = [defect for defect in found.defects if defect.severity != "info" and defect.kind.remedy]
-    outcome = findings_of(found), verdicts_of(found), fixing_call(found, curable) if curable else None
-    result = CheckResult(
-        root, found.origin.format if found.origin else None, found.episodes, found.frames, deep, *outcome
-    )
-    if report:
-        try:
-            write_json(report, result.to_dict())
-        except OSError as error:
-            raise OutputError(f"Cannot write {report}: {error.strerror}.") from None
+    result = _result_of(found, root, deep, context)
+    if report_file:
+        _save(result, report_file)
     return result

@@ -17,7 +17,7 @@ from .findings import Finding, Verdict
 
 _LABELS = {"lerobot v2.1": "lerobot v2.1 (openpi)"}
 _COLOURS = {"error": "#c62828", "not ready": "#c62828", "warning": "#a85f00", "info": "#607080", "ready": "#2e7d32"}
-_NOT_DECODED = "Pictures were not decoded; deep=True decodes every frame."
+_BY_MAIN_FIX = "The main fix cures this."
 
 
 class CheckError(RobonbError):
@@ -33,18 +33,48 @@ def _escaped(text: str) -> str:
 
 
 def _code(call: str) -> str:
-    style = "white-space:pre-wrap;overflow-wrap:anywhere;user-select:all"
+    style = "white-space:pre-wrap;word-break:break-all;user-select:all"
     return f'<code style="{style}">{html.escape(_printable(call))}</code>'
 
-
-def _row(status: str, name: str, lines: Sequence[str], call: str | None) -> str:
-    badge = f'<b style="background:{_COLOURS[status]};color:#fff;padding:1px 6px;border-radius:3px">{status}</b>'
-    body = "<br>".join([*(_escaped(line) for line in lines if line), *([_code(call)] if call else [])])
-    cells = [(badge, "nowrap"), (f"<b>{_escaped(name)}</b>", "nowrap"), (body, "normal")]
-    style = "text-align:left;vertical-align:top;white-space"
-    return "<tr>" + "".join(f'<td style="{style}:{wrap}">{cell}</td>' for cell, wrap in cells) + "</tr>"
-
 # %% ../../../nbs/lib/stages/check/report.ipynb #26d1b8f3
+@dataclass(frozen=True)
+class _Entry:
+    status: str
+    title: str
+    lines: Sequence[str]
+    call: str | None
+
+    def as_lines(self) -> list[str]:
+        details = [line for line in (*self.lines, self.call) if line]
+        return [f"{self.status:<10}{self.title}", *(" " * 10 + line for line in details)]
+
+    def as_row(self) -> str:
+        colours = f"background:{_COLOURS[self.status]};color:#fff"
+        badge = f'<b style="{colours};padding:1px 6px;border-radius:3px;white-space:nowrap">{self.status}</b>'
+        parts = [f"<b>{_escaped(self.title)}</b>", *(_escaped(line) for line in self.lines if line)]
+        if self.call:
+            parts.append(_code(self.call))
+        style = "text-align:left;vertical-align:top;white-space:normal;max-width:none;overflow-wrap:anywhere"
+        return f'<tr><td style="{style}">{badge}</td><td style="{style}">{"<br>".join(parts)}</td></tr>'
+
+# %% ../../../nbs/lib/stages/check/report.ipynb #7f9a5544
+def _finding_entry(finding: Finding, main_fix: str | None) -> _Entry:
+    title = f"{finding.cause} ({finding.code})"
+    lines = [finding.detail, finding.place, finding.advice]
+    if finding.fix and finding.fix == main_fix:
+        return _Entry(finding.severity, title, [*lines, _BY_MAIN_FIX], call=None)
+    return _Entry(finding.severity, title, lines, finding.fix)
+
+
+def _verdict_entry(trainer: str, verdict: Verdict, main_fix: str | None) -> _Entry:
+    status = "ready" if verdict.ok else "not ready"
+    title = _LABELS.get(trainer, trainer)
+    lines = ["; ".join(verdict.reasons), verdict.advice]
+    if verdict.fix and verdict.fix == main_fix:
+        return _Entry(status, title, [*lines, _BY_MAIN_FIX], call=None)
+    return _Entry(status, title, lines, verdict.fix)
+
+# %% ../../../nbs/lib/stages/check/report.ipynb #98f095c8
 @dataclass(frozen=True, repr=False)
 class CheckResult:
     "The outcome of `check`. `fix` is the one call that cures all the errors and warnings that a call can."
@@ -60,6 +90,7 @@ class CheckResult:
 
     @property
     def errors(self) -> list[Finding]:
+        "The findings that are errors."
         return [finding for finding in self.findings if finding.severity == "error"]
 
     @property
@@ -78,35 +109,51 @@ class CheckResult:
 
     @property
     def headline(self) -> str:
+        "The dataset, and its number of errors and warnings."
         size = f"{self.format}, {counted(self.total_episodes, 'episode')}, {counted(self.total_frames, 'frame')}"
         warnings = sum(finding.severity == "warning" for finding in self.findings)
         outcome = f"{counted(len(self.errors), 'error')}, {counted(warnings, 'warning')}"
         return f"{dataset_name(self.path)} ({size if self.format else 'cannot be opened'}): {outcome}"
 
-    def _entries(self) -> list[tuple[str, str, list[str], str | None]]:
-        "Status, name, lines and call of each finding and verdict. A call that is `fix` is shown only once."
-        entries: list[tuple[str, str, list[str], str | None]] = []
-        for one in self.findings:
-            lines = [one.cause + f": {one.detail}" * bool(one.detail), one.place, one.advice]
-            entries.append((one.severity, one.code, lines, one.fix if one.fix != self.fix else None))
-        for name, verdict in self.verdicts.items():
-            lines = ["; ".join(verdict.reasons), verdict.advice]
-            entries.append(("ready" if verdict.ok else "not ready", _LABELS.get(name, name), lines, verdict.fix))
-        return entries
-
     def summary(self) -> str:
         "The report for a terminal."
-        text = [self.headline]
-        for status, name, lines, call in self._entries():
-            text += [f"{status:<10}{name}", *(" " * 10 + line for line in (*lines, call) if line)]
-        text += [_NOT_DECODED] * bool(self.format and not self.deep) + [f"Fix: {self.fix}"] * bool(self.fix)
-        return "\n".join(map(_printable, text))
+        return _as_plain_text(self)
 
     __repr__ = summary
 
     def _repr_html_(self) -> str:
-        parts = [f"<p><b>{_escaped(self.headline)}</b></p>"]
-        parts += [f"<p>Fix: {_code(self.fix)}</p>"] if self.fix else []
-        rows = "".join(_row(*entry) for entry in self._entries())
-        parts.append(f'<table style="margin-left:0;table-layout:auto">{rows}</table>')
-        return "".join(parts + [f"<p>{_NOT_DECODED}</p>"] * bool(self.format and not self.deep))
+        return _as_page(self)
+
+# %% ../../../nbs/lib/stages/check/report.ipynb #c7cd9d65
+def _entries(result: CheckResult) -> list[_Entry]:
+    findings = [_finding_entry(finding, result.fix) for finding in result.findings]
+    return findings + [_verdict_entry(trainer, verdict, result.fix) for trainer, verdict in result.verdicts.items()]
+
+
+def _closing_lines(result: CheckResult) -> list[str]:
+    lines = []
+    if not result.findings:
+        lines.append("Nothing wrong was found in the dataset.")
+    if result.format and not result.deep:
+        lines.append("Pictures were not decoded; deep=True decodes every frame.")
+    return lines
+
+
+def _as_plain_text(result: CheckResult) -> str:
+    lines = [result.headline]
+    for entry in _entries(result):
+        lines += entry.as_lines()
+    lines += _closing_lines(result)
+    if result.fix:
+        lines.append(f"Main fix: {result.fix}")
+    return "\n".join(map(_printable, lines))
+
+# %% ../../../nbs/lib/stages/check/report.ipynb #569350b8
+def _as_page(result: CheckResult) -> str:
+    parts = [f"<p><b>{_escaped(result.headline)}</b></p>"]
+    if result.fix:
+        parts.append(f"<p>Main fix: {_code(result.fix)}</p>")
+    rows = "".join(entry.as_row() for entry in _entries(result))
+    parts.append(f'<table style="margin-left:0;table-layout:auto">{rows}</table>')
+    parts += [f"<p>{line}</p>" for line in _closing_lines(result)]
+    return "".join(parts)

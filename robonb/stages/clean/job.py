@@ -31,12 +31,30 @@ def clean(
 ) -> CleanResult:
     """Remove stale frames and discarded episodes from one or more recordings, and write them as one dataset.
 
-    `dataset_path` is a path, a pattern, a dataset, a view, or a list of them. For one input, `output_path` is
-    `<dataset_path>_cleaned` by default. `remove_stale_smpl` and `remove_discarded` switch the two rules off.
-    `trim_idle` also removes waiting: "start", "end", "both" or "all". `action_keys` names the columns that must be
-    still then. The options that select, edit and write are those of `rb.convert`.
+    The same pass can trim idle frames, and select, edit and merge as `rb.convert` does.
 
-    >>> rb.clean("recordings/monday", "monday_v3", exclude_episodes="3, 17-20", trim_idle="both", format="v3.0")
+    Args:
+        dataset_path: A folder, a URL, a pattern, a dataset, a view, or a list of them, which are merged.
+        output_path: The folder to write. For one input, the default is `<dataset_path>_cleaned`.
+        dataset_list: A text file with one more path or pattern on each line.
+        format: `v2.1`, `v3.0` or `rlds`. The default is the format of the first input.
+
+    Returns:
+        A result that prints as a summary and can stand for the output's path. It has `frame_counts`, `counters`,
+        `episodes`, `cuts`, `overview`, `notes` and `output_path`.
+
+    Example:
+        >>> rb.clean("recordings/monday", "monday_v3", exclude_episodes="3, 17-20", trim_idle="both", format="v3.0")
     """
-    job = Job(dataset_path, dataset_list, output_path, format, editing, opening, writing, context, cleaning)
+    job = Job(
+        dataset_path=dataset_path,
+        dataset_list=dataset_list,
+        output_path=output_path,
+        format=format,
+        editing=editing,
+        opening=opening,
+        writing=writing,
+        context=context,
+        cleaning=cleaning,
+    )
     return CleanResult(run(job))

@@ -5,13 +5,15 @@ __all__ = ['CleanResult']
 
 # %% ../../../nbs/lib/stages/clean/report.ipynb #dd9a6f6d
 import functools
+from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ...core.errors import counted
 from ...data.episode import known_rate
 from ...formats.write_result import WriteResult
-from ..pipeline.judging import Reason
+from ..pipeline.judging import EpisodeVerdict, Reason
+from ..pipeline.outcomes import count_frames, frames_left_out
 from ..pipeline.result import JobResult
 
 if TYPE_CHECKING:
@@ -19,59 +21,76 @@ if TYPE_CHECKING:
 
 # %% ../../../nbs/lib/stages/clean/report.ipynb #6ddf143e
 def _counters(result: JobResult) -> dict[str, int]:
-    outcomes = [result.outcome(one) for one in result.judged]
-    judged = [one for one in result.judged if result.outcome(one) not in ("discarded", "broken")]
-    frames = {reason: sum(one.count(reason) for one in judged) for reason in Reason}
-    written = [episode for part in result.parts.values() for episode in part.episodes]
+    outcomes = [result.outcome(verdict) for verdict in result.verdicts]
+    judged = [verdict for verdict in result.verdicts if result.outcome(verdict) not in ("discarded", "broken")]
+    frames = count_frames(result)
     return {
         "total_episodes": len(outcomes),
         "episodes_discarded": outcomes.count("discarded"),
         "episodes_dropped": outcomes.count("dropped"),
         "episodes_broken": outcomes.count("broken"),
-        "episodes_with_stale": sum(bool(one.count(Reason.ZERO)) for one in judged),
-        "episodes_written": len(written),
-        "total_frames": sum(frames.values()),
-        "frames_removed": sum(count for reason, count in frames.items() if reason >= Reason.FROZEN),
-        "zero_frames": frames[Reason.ZERO],
-        "frozen_leadin_frames": frames[Reason.FROZEN],
-        "idle_frames": frames[Reason.IDLE],
-        "planner_frames_kept": frames[Reason.PLANNER],
-        "frames_written": sum(map(len, written)),
+        "episodes_with_stale": sum(verdict.count(Reason.ZERO) > 0 for verdict in judged),
+        "episodes_written": sum(len(part.episodes) for part in result.parts.values()),
+        "total_frames": sum(result.frames_given(verdict) for verdict in judged),
+        "frames_removed": frames["zero"] + frames["frozen"] + frames["idle"],
+        "zero_frames": frames["zero"],
+        "frozen_leadin_frames": frames["frozen"],
+        "idle_frames": frames["idle"],
+        "planner_frames_kept": sum(verdict.count(Reason.PLANNER) for verdict in judged),
+        "frames_written": frames["written"],
     }
 
 # %% ../../../nbs/lib/stages/clean/report.ipynb #634a7420
+def _episode_row(result: JobResult, verdict: EpisodeVerdict) -> dict[str, Any]:
+    episode, outputs = verdict.source, result.outputs[verdict]
+    left_out = Counter(frames_left_out(result, verdict))
+    with_episode = left_out["discarded"] + left_out["broken"]
+    frames = result.frames_given(verdict)
+    return {
+        "source": episode.recording.origin.name,
+        "episode": episode.episode_index,
+        "outcome": result.outcome(verdict),
+        "output": outputs[0].part.path.name if outputs else None,
+        "new_episode": outputs[0].number if outputs else None,
+        "frames": frames,
+        "kept": result.frames_kept(verdict),
+        **{reason: left_out[reason] for reason in ("idle", "zero", "frozen", "stride", "no_video")},
+        "with_episode": with_episode,
+        "planner": 0 if with_episode else verdict.count(Reason.PLANNER),
+        "cuts": 0 if with_episode else len(verdict.cuts),
+        "reencoded": sum(written.reencoded_frames or 0 for written in outputs),
+        "task": next(iter(episode.tasks), "") if frames else "",
+    }
+
+# %% ../../../nbs/lib/stages/clean/report.ipynb #c310d30c
 def _episodes_table(result: JobResult) -> "pd.DataFrame":
     import pandas as pd
 
-    rows = []
-    for one, outputs in result.outputs.items():
-        row: dict[str, Any] = {"source": one.source.recording.origin.name, "episode": one.source.episode_index}
-        row["outcome"] = result.outcome(one)
-        if len(result.parts) > 1:
-            row["output"] = outputs[0].part.path.name if outputs else None
-        row["new_episode"] = outputs[0].number if outputs else None
-        row |= {"frames": result.frames_given(one), "kept": result.frames_kept(one)}
-        row |= {reason.name.lower(): one.count(reason) for reason in reversed(Reason) if reason}
-        row["cuts"] = len(one.cuts)
-        if any(part.reencoded_frames for part in result.parts.values()):
-            row["reencoded"] = sum(written.reencoded_frames or 0 for written in outputs)
-        row["task"] = next(iter(one.source.tasks), "") if row["frames"] else ""
-        rows.append(row)
-    return pd.DataFrame(rows).astype({"new_episode": "Int64"})
+    table = pd.DataFrame([_episode_row(result, verdict) for verdict in result.verdicts])
+    unused = [name for name in ("stride", "no_video", "with_episode") if not table[name].any()]
+    if len(result.parts) == 1:
+        unused.append("output")
+    if not any(part.reencoded_frames for part in result.parts.values()):
+        unused.append("reencoded")
+    return table.drop(columns=unused).astype({"new_episode": "Int64"})
 
-
+# %% ../../../nbs/lib/stages/clean/report.ipynb #58f7c943
 def _cuts_table(result: JobResult) -> "pd.DataFrame":
     import pandas as pd
 
     rows = []
-    for one, outputs in result.outputs.items():
-        place = one.source.recording.origin.name, one.source.episode_index
-        for cut in one.cuts if outputs else ():
-            stored = one.stored_frames(cut)
-            rows.append((*place, stored.start, stored.stop, len(cut), len(cut) / known_rate(one.source.fps)))
+    for verdict in result.verdicts:
+        if result.outcome(verdict) != "cut":
+            continue
+        episode = verdict.source
+        for cut in verdict.cuts:
+            stored = verdict.stored_frames(cut)
+            seconds = len(cut) / known_rate(episode.fps)
+            name = episode.recording.origin.name
+            rows.append((name, episode.episode_index, stored.start, stored.stop, len(cut), seconds))
     return pd.DataFrame(rows, columns=["source", "episode", "start", "end", "frames", "seconds"])
 
-# %% ../../../nbs/lib/stages/clean/report.ipynb #d21dedfe
+# %% ../../../nbs/lib/stages/clean/report.ipynb #56247a17
 @dataclass(frozen=True, repr=False)
 class CleanResult(JobResult):
     "The outcome of `clean`. It can stand for the output's path."
@@ -83,6 +102,7 @@ class CleanResult(JobResult):
 
     @functools.cached_property
     def counters(self) -> dict[str, int]:
+        "Episodes and frames, under the names that GR00T's script uses."
         return _counters(self)
 
     @property
@@ -95,10 +115,9 @@ class CleanResult(JobResult):
         "A row per stretch removed from an episode that stays, in stored frame numbers with an exclusive end."
         return _cuts_table(self)
 
-    def count_lines(self) -> list[str]:
-        count = self.counters
-        zero, frozen = count["zero_frames"], count["frozen_leadin_frames"]
-        stale = f"Stale frames: {zero + frozen:,} of {count['total_frames']:,}"
-        if zero:
-            stale += f" in {counted(count['episodes_with_stale'], 'episode')} ({zero:,} zero, {frozen:,} frozen)"
-        return [stale, *super().count_lines()]
+    def _count_lines(self) -> list[str]:
+        frames = self._frames
+        stale = f"Stale frames: {frames['zero'] + frames['frozen']:,} of {frames['given']:,}"
+        if frames["zero"]:
+            stale += f", in {counted(self.counters['episodes_with_stale'], 'episode')}"
+        return [stale, *super()._count_lines()]

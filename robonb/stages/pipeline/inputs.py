@@ -43,7 +43,7 @@ def local_input(pattern: PathLike, context: Context) -> PathLike:
     return glob.escape(str(place)) + wild if wild else place
 
 
-def _found(given: Any, context: Context) -> list[tuple[Path | Dataset, str | None]]:
+def _resolve(given: Any, context: Context) -> list[tuple[Path | Dataset, str | None]]:
     "The folders or the dataset that one argument stands for, each with the pattern that matched it."
     try:
         given = path_text(given)
@@ -62,7 +62,7 @@ def _options_of(folder: Path) -> tuple[str, ...]:
     return found[0].options if found else ()
 
 
-def _opened(folder: Path, opening: Opening, taken: set[str], context: Context) -> Dataset:
+def _open_folder(folder: Path, opening: Opening, taken: set[str], context: Context) -> Dataset:
     for_others = taken.difference(_options_of(folder))
     own = Opening(**{name: value for name, value in asdict(opening).items() if name not in for_others})
     dataset = opened(folder, own, context)
@@ -71,28 +71,40 @@ def _opened(folder: Path, opening: Opening, taken: set[str], context: Context) -
         return opened(folder, own, context)
     return dataset
 
+# %% ../../../nbs/lib/stages/pipeline/inputs.ipynb #b65d4fe3
+def _root_of(folder: Path) -> Path:
+    found = find_dataset(folder)
+    return found[1] if found else folder
+
 
 def _refuse_misuse(folders: Sequence[Path], opening: Opening) -> None:
-    for folder, count in Counter((find_dataset(folder) or [folder])[-1] for folder in folders).most_common(1):
+    for root, count in Counter(map(_root_of, folders)).items():
         if count > 1:
-            raise ParameterError(f"{folder} is given more than once.")
+            raise ParameterError(f"{root} is given more than once.")
     for name, value in asdict(opening).items():
         if value is not None and not folders:
             raise ParameterError(f"{name} is for opening a path, and the inputs are open. Give it to rb.open_dataset.")
 
-# %% ../../../nbs/lib/stages/pipeline/inputs.ipynb #b65d4fe3
+# %% ../../../nbs/lib/stages/pipeline/inputs.ipynb #575a31d9
+def _as_list(dataset_path: Any) -> list[Any]:
+    if dataset_path is None:
+        return []
+    is_single = isinstance(dataset_path, str | bytes | Mapping | Dataset | Episode)
+    if isinstance(dataset_path, Iterable) and not is_single:
+        return list(dataset_path)
+    return [dataset_path]
+
+
 @afresh()
 def open_inputs(
     dataset_path: Any, dataset_list: PathLike | None = None, opening: Opening | None = None, context: Context = LOCAL
 ) -> list[Input]:
     "The datasets that `dataset_path` and then the lines of `dataset_list` name."
     opening = opening or Opening()
-    given = [] if dataset_path is None else [dataset_path]
-    if isinstance(dataset_path, Iterable) and not isinstance(dataset_path, str | bytes | Mapping | Dataset | Episode):
-        given = list(dataset_path)
+    given = _as_list(dataset_path)
     if dataset_list is not None:
         given += read_path_list(local_input(dataset_list, context))
-    found = [pair for one in given for pair in _found(one, context)]
+    found = [pair for one in given for pair in _resolve(one, context)]
     if not found:
         raise ParameterError("Give a dataset_path or a dataset_list.")
     folders = [one for one, _ in found if isinstance(one, Path)]
@@ -100,7 +112,7 @@ def open_inputs(
     taken = {name for folder in folders for name in _options_of(folder)}
     inputs = []
     for one, pattern in found:
-        dataset = _opened(one, opening, taken, context) if isinstance(one, Path) else one
+        dataset = _open_folder(one, opening, taken, context) if isinstance(one, Path) else one
         inputs.append(Input(dataset, pattern))
     return inputs
 

@@ -32,7 +32,7 @@ class Reason(enum.IntEnum):
 
 NO_REASONS = np.zeros(0, np.uint8)  # of an episode whose frames were not judged
 
-
+# %% ../../../nbs/lib/stages/pipeline/judging.ipynb #2418843b
 @dataclass(frozen=True, eq=False)
 class EpisodeVerdict:
     "An episode after a job's edits, a reason for each of its frames, and what is left of it."
@@ -44,6 +44,7 @@ class EpisodeVerdict:
     remark: str | None = None  # why the stale rule did not apply
 
     def count(self, reason: Reason) -> int:
+        "How many frames have a reason."
         return int((self.reasons == reason).sum())
 
     @property
@@ -56,10 +57,17 @@ class EpisodeVerdict:
         rows = self.source.rows
         return range(int(rows[cut.start]), int(rows[cut.stop - 1]) + 1)
 
-# %% ../../../nbs/lib/stages/pipeline/judging.ipynb #210a9d2e
+# %% ../../../nbs/lib/stages/pipeline/judging.ipynb #ea507cf7
 @dataclass(frozen=True)
 class Cleaning(Options):
-    "What `clean` removes unasked."
+    """What `clean` removes unasked.
+
+    Args:
+        remove_stale_smpl: Whether to remove tracker dropouts, and the frozen frames that lead into them.
+        remove_discarded: Whether to leave out the episodes that the operator discarded.
+        pose_column: The column that shows a dropout.
+        keep_planner_frames: Whether a zero pose in a planner mode counts as valid data.
+    """
 
     remove_stale_smpl: bool = True
     remove_discarded: bool = True
@@ -71,55 +79,65 @@ class Cleaning(Options):
             if not self.remove_stale_smpl and getattr(self, name) != getattr(Cleaning, name):
                 raise ParameterError(f"{name} has no effect with remove_stale_smpl=False. Leave one of them out.")
 
-# %% ../../../nbs/lib/stages/pipeline/judging.ipynb #11151cde
-def _holder_of(episode: Episode, column: str) -> tuple[Episode, str]:
+# %% ../../../nbs/lib/stages/pipeline/judging.ipynb #e496a486
+def _episode_with_poses(episode: Episode, column: str) -> tuple[Episode, str]:
     "The stored episode and the poses' name there; or the episode itself, if only an edit gave it poses."
     stored_name = episode.stored_name(column) if column in episode else None
     if stored_name is not None:
         return episode.stored, stored_name
-    return (episode.stored if column in episode.stored else episode), column
+    if column in episode.stored:
+        return episode.stored, column
+    return episode, column
 
 
 def _stale_reasons(episode: Episode, cleaning: Cleaning) -> Array | str:
     "A reason for each frame, or why the rule cannot judge the episode."
-    holder, column = _holder_of(episode, cleaning.pose_column)
+    holder, column = _episode_with_poses(episode, cleaning.pose_column)
     if column not in holder:
         similar = [name for name in episode.features if "pose" in name.lower()]
-        return f"it has no column {column}" + (f" (it has {abbreviate(similar)})" if similar else "")
+        hint = f" (it has {abbreviate(similar)})" if similar else ""
+        return f"it has no column {column}{hint}"
     poses, valid = read_poses(holder, column, cleaning.keep_planner_frames)
-    stale, zero = stale_mask(poses, valid), zero_rows(poses)
+    stale = stale_mask(poses, valid)
+    zero = zero_rows(poses)
     if zero.all() and len(zero) and not is_tracked(holder, column):
         return f"{column} is zero throughout, so no tracker was in use"
     reasons = np.select([stale & zero, stale, zero], [Reason.ZERO, Reason.FROZEN, Reason.PLANNER], Reason.KEPT)
     marks = reasons.astype(np.uint8)
     return marks if holder is episode else episode.marks(marks)
 
-# %% ../../../nbs/lib/stages/pipeline/judging.ipynb #4f1ceecf
-def _judged_with(episode: Episode, cleaning: Cleaning) -> str:
+# %% ../../../nbs/lib/stages/pipeline/judging.ipynb #d7cbd27b
+def _recording_name(episode: Episode, cleaning: Cleaning) -> str:
     "The input, or the recording within it, whose episodes have no tracker."
-    given, recorded = episode.recording.origin.name, recorded_as(episode.recording).source
+    given = episode.recording.origin.name
+    recorded = recorded_as(episode.recording).source
     if recorded == given or cleaning.pose_column not in episode.stored:
         return given
     return f"the part of {given} from {recorded}"
 
 
+def _reasons_and_remark(episode: Episode, cleaning: Cleaning | None) -> tuple[Array, str | None]:
+    remark = None
+    if cleaning and cleaning.remove_stale_smpl:
+        found = _stale_reasons(episode, cleaning)
+        if not isinstance(found, str):
+            return found, None
+        remark = f"Nothing in {_recording_name(episode, cleaning)} was judged stale: {found}"
+    length = episode.table(["frame_index"]).num_rows  # read, since the metadata may be wrong
+    return np.full(length, Reason.KEPT, np.uint8), remark
+
+# %% ../../../nbs/lib/stages/pipeline/judging.ipynb #0e2fa553
 def judge(episode: Episode, cleaning: Cleaning | None, idle: Detector | None) -> EpisodeVerdict:
     "What goes from one episode. A damaged one is passed on with its error, which the writer raises or skips."
     if cleaning and cleaning.remove_discarded and episode.discarded:
-        return EpisodeVerdict(episode, NO_REASONS, None, discarded=True)
-    reasons, remark = None, None
+        return EpisodeVerdict(episode, NO_REASONS, kept=None, discarded=True)
     try:
-        if cleaning and cleaning.remove_stale_smpl:
-            found = _stale_reasons(episode, cleaning)
-            if isinstance(found, str):
-                remark = f"Nothing in {_judged_with(episode, cleaning)} was judged stale: {found}"
-            else:
-                reasons = found
-        if reasons is None:
-            reasons = np.zeros(episode.table(["frame_index"]).num_rows, np.uint8)
-        if idle and len(live := np.flatnonzero(reasons < Reason.FROZEN)):
-            reasons[live[detect(idle, episode[live])]] = Reason.IDLE
+        reasons, remark = _reasons_and_remark(episode, cleaning)
+        live = np.flatnonzero(reasons < Reason.FROZEN)
+        if idle and len(live):
+            is_idle = detect(idle, episode[live])
+            reasons[live[is_idle]] = Reason.IDLE
     except DamagedError as error:
-        return EpisodeVerdict(episode, NO_REASONS, episode.edited(Unreadable(error), episode.description))
+        return EpisodeVerdict(episode, NO_REASONS, kept=episode.edited(Unreadable(error), episode.description))
     stays = reasons < Reason.FROZEN
-    return EpisodeVerdict(episode, reasons, episode[stays] if stays.any() else None, remark=remark)
+    return EpisodeVerdict(episode, reasons, kept=episode[stays] if stays.any() else None, remark=remark)

@@ -7,6 +7,7 @@ __all__ = ['Job', 'run']
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from ...core.cache import digest
@@ -14,6 +15,7 @@ from ...core.context import Context
 from ...core.errors import ParameterError, RobonbError
 from ...core.storage import PathLike
 from ...data.dataset import Dataset, is_as_stored
+from ...data.edits.cuts import Detector
 from ...data.edits.damage import despite_damage
 from ...data.episode import Episode, known_rate
 from ...data.idle import busiest_joint, idle_frames
@@ -25,10 +27,11 @@ from ...formats.registry import LEROBOT, RLDS, find_dataset, format_of, output_f
 from ...formats.writer import Keys, Writer, Writing
 from ..edits.methods import action_rules
 from ..edits.steps import Step, apply_steps, read_steps
+from .frames import camera_samples, largest_cuts, removed_frames
 from .inputs import Input, open_inputs, refuse_repeats
 from .judging import NO_REASONS, Cleaning, EpisodeVerdict, Reason, judge
-from .options import Editing, relabel_steps, selected
-from .result import Findings, camera_samples
+from .options import Editing, relabel_steps, select_episodes
+from .outcomes import JobRecord
 
 # %% ../../../nbs/lib/stages/pipeline/run.ipynb #50782423
 @dataclass(frozen=True)
@@ -72,15 +75,19 @@ def _require_clear_target(job: Job, inputs: Sequence[Input]) -> None:
 def _request(job: Job, steps: Sequence[Step], inputs: Sequence[Dataset], version: str) -> str | None:
     if not job.writing.in_place or not is_as_stored(inputs[0]):  # a view's own edits have no lasting name
         return None
-    others = [(origin.fingerprint, len(origin.recordings)) for dataset in inputs[1:] for origin in dataset.origins]
-    views = [[(one.episode_index, [edit.key for edit in one.edits]) for one in dataset] for dataset in inputs[1:]]
+    added = []
+    added_episodes = []
+    for dataset in inputs[1:]:
+        added += [(origin.fingerprint, len(origin.recordings)) for origin in dataset.origins]
+        added_episodes.append([(episode.episode_index, [edit.key for edit in episode.edits]) for episode in dataset])
     writing = version, job.writing.pixels, job.writing.overwrite
-    return digest(job.cleaning, vars(job.editing) | {"edits": steps}, writing, others, views)
+    return digest(job.cleaning, vars(job.editing) | {"edits": steps}, writing, added, added_episodes)
 
 
 def _writer(job: Job, steps: Sequence[Step], inputs: Sequence[Dataset]) -> Writer[Any, Any]:
     origins = [origin for dataset in inputs for origin in dataset.origins]
-    version, output_path = output_format(job.format, inputs[0].format), job.output_path
+    version = output_format(job.format, inputs[0].format)
+    output_path = job.output_path
     is_one_folder = len({origin.root for origin in origins}) == 1 and find_dataset(origins[0].root)
     if output_path is None and is_one_folder and not job.writing.in_place:
         output_path = default_output(origins[0], "cleaned" if job.cleaning else "converted", version)
@@ -103,13 +110,15 @@ def _keys_to_join(job: Job, inputs: Sequence[Dataset], version: str) -> Keys:
 
 def _keys_by_input(keys: Sequence[str] | None, views: Sequence[Dataset]) -> list[Sequence[str] | None]:
     has_them = [all(key in view.features for key in keys or []) for view in views]
-    return [keys if has or not any(has_them) else None for has in has_them]  # if none has, their use says so
+    if not any(has_them):
+        return [keys] * len(views)  # using them raises the error that names them
+    return [keys if has else None for has in has_them]
 
 # %% ../../../nbs/lib/stages/pipeline/run.ipynb #c186e941
-def _chosen(job: Job, steps: Sequence[Step], inputs: Sequence[Dataset]) -> list[Dataset]:
+def _edit_and_select(job: Job, steps: Sequence[Step], inputs: Sequence[Dataset]) -> list[Dataset]:
     editing = job.editing
     views = apply_steps([*relabel_steps(inputs, editing), *steps], inputs, job.writing.skip_broken)
-    views = selected(views, inputs, editing)
+    views = select_episodes(views, inputs, editing)
     refuse_repeats(views)
     if editing.cameras is not None:
         choice = Step("select_cameras", {"cameras": editing.cameras}, place="cameras")
@@ -117,15 +126,15 @@ def _chosen(job: Job, steps: Sequence[Step], inputs: Sequence[Dataset]) -> list[
     return [with_size(view, (editing.height, editing.width)) for view in views]
 
 
-def _strided(views: Sequence[Dataset], editing: Editing) -> list[Dataset]:
+def _apply_stride(views: Sequence[Dataset], editing: Editing) -> list[Dataset]:
     pairs = zip(views, _keys_by_input(editing.action_keys, views), strict=True)
     return [view.resample(editing.stride, action_rules(editing.actions), keys) for view, keys in pairs]
 
-
-def _refuse_futile(job: Job, views: Sequence[Dataset], version: str) -> None:
-    _strided(views, job.editing)  # so that a missing rule is found before any row is read
-    is_edited = (episode.edits for view in views for episode in view)
-    if job.editing.split_at_gaps and not job.cuts_frames and not any(is_edited):
+# %% ../../../nbs/lib/stages/pipeline/run.ipynb #9fc1dbb3
+def _refuse_options_without_effect(job: Job, views: Sequence[Dataset], version: str) -> None:
+    _apply_stride(views, job.editing)  # so that a missing rule is found before any row is read
+    edits = (episode.edits for view in views for episode in view)
+    if job.editing.split_at_gaps and not job.cuts_frames and not any(edits):
         raise ParameterError("split_at_gaps has no effect, since nothing is cut. Set trim_idle, or leave it out.")
     keeps_discarded = job.cleaning and not job.cleaning.remove_discarded
     if keeps_discarded and format_of(version) is RLDS and any(one.discarded for view in views for one in view):
@@ -134,10 +143,11 @@ def _refuse_futile(job: Job, views: Sequence[Dataset], version: str) -> None:
             "To write them as ordinary episodes, add edits=[{'annotate': {'discarded': False}}]."
         )
 
-# %% ../../../nbs/lib/stages/pipeline/run.ipynb #ec208680
-def _distinct(views: Sequence[Dataset]) -> list[list[Episode]]:
+# %% ../../../nbs/lib/stages/pipeline/run.ipynb #3a57db86
+def _distinct_episodes(views: Sequence[Dataset]) -> list[list[Episode]]:
     "The episodes of each view. One that is repeated on purpose is copied, so that a report can tell them apart."
-    seen, groups = set[Episode](), []
+    seen = set[Episode]()
+    groups = []
     for view in views:
         group = []
         for episode in view:
@@ -147,57 +157,66 @@ def _distinct(views: Sequence[Dataset]) -> list[list[Episode]]:
     return groups
 
 
-def _judged(job: Job, views: Sequence[Dataset]) -> list[list[EpisodeVerdict]]:
-    editing, groups = job.editing, _distinct(views)
-    if not (job.cleaning or editing.trim_idle):
-        return [[EpisodeVerdict(episode, NO_REASONS, episode) for episode in group] for group in groups]
-    work = []
-    for view, group, keys in zip(views, groups, _keys_by_input(editing.action_keys, views), strict=True):
-        known_rate(prepared(view, job.context).fps)
-        idle = editing.trim_idle and partial(
-            idle_frames,
-            where=editing.trim_idle,
-            threshold=editing.idle_threshold,
-            margin=editing.idle_margin,
-            action_keys=keys,
-        )
-        work += [(episode, job.cleaning, idle) for episode in group]
-    results = iter(job.context.in_threads(lambda arguments: judge(*arguments), work, "Reading"))
-    return [[next(results) for _ in group] for group in groups]
+def _idle_detector(editing: Editing, action_keys: Sequence[str] | None) -> Detector | None:
+    if editing.trim_idle is None:
+        return None
+    return partial(
+        idle_frames,
+        where=editing.trim_idle,
+        threshold=editing.idle_threshold,
+        margin=editing.idle_margin,
+        action_keys=action_keys,
+    )
 
-# %% ../../../nbs/lib/stages/pipeline/run.ipynb #3a57db86
-def _what_is_left(job: Job, views: Sequence[Dataset], judged: Sequence[Sequence[EpisodeVerdict]]) -> list[Dataset]:
+# %% ../../../nbs/lib/stages/pipeline/run.ipynb #76fcc702
+def _judge_views(job: Job, views: Sequence[Dataset]) -> list[list[EpisodeVerdict]]:
+    "A verdict on each episode of each view."
+    groups = _distinct_episodes(views)
+    if not (job.cleaning or job.editing.trim_idle):
+        return [[EpisodeVerdict(episode, NO_REASONS, kept=episode) for episode in group] for group in groups]
+    work = []
+    for view, group, keys in zip(views, groups, _keys_by_input(job.editing.action_keys, views), strict=True):
+        known_rate(prepared(view, job.context).fps)  # raises if the rate is not known
+        detector = _idle_detector(job.editing, keys)
+        work += [(episode, job.cleaning, detector) for episode in group]
+    verdicts = iter(job.context.in_threads(lambda arguments: judge(*arguments), work, "Reading"))
+    return [list(islice(verdicts, len(group))) for group in groups]
+
+# %% ../../../nbs/lib/stages/pipeline/run.ipynb #e2da3a66
+def _what_is_left(job: Job, views: Sequence[Dataset], verdicts: Sequence[Sequence[EpisodeVerdict]]) -> list[Dataset]:
     left = []
-    for view, group in zip(views, judged, strict=True):
+    for view, group in zip(views, verdicts, strict=True):
         left.append(replace(view, members=[one.kept for one in group if one.kept is not None]))
-    if any(judged) and not any(left):
-        discarded = sum(one.discarded for group in judged for one in group)
-        emptied = sum(map(len, judged)) - discarded
+    if any(verdicts) and not any(left):
+        discarded = sum(one.discarded for group in verdicts for one in group)
+        emptied = sum(map(len, verdicts)) - discarded
         raise RobonbError(f"No episode is left to write: {discarded} discarded, {emptied} with no frame left.")
     if job.editing.split_at_gaps:
         return despite_damage(lambda views: [view.split_at_gaps() for view in views], left, job.writing.skip_broken)
     return left
 
-
-def _busy_joints(editing: Editing, views: Sequence[Dataset], judged: Sequence[EpisodeVerdict]) -> list[str] | None:
+# %% ../../../nbs/lib/stages/pipeline/run.ipynb #3bf300d2
+def _busy_joints(editing: Editing, views: Sequence[Dataset], verdicts: Sequence[EpisodeVerdict]) -> list[str] | None:
     "If trimming found no idle frame: what kept the robot busy in each input. None without trimming."
     if editing.trim_idle is None:
         return None
-    if any(one.count(Reason.IDLE) for one in judged):
+    if any(one.count(Reason.IDLE) for one in verdicts):
         return []
     joints = []
     for view, keys in zip(views, _keys_by_input(editing.action_keys, views), strict=True):
         joints.append(busiest_joint(view.members, editing.trim_idle, editing.idle_threshold, keys))
     return [joint for joint in dict.fromkeys(joints) if joint]
 
-# %% ../../../nbs/lib/stages/pipeline/run.ipynb #3f3c4306
+# %% ../../../nbs/lib/stages/pipeline/run.ipynb #2b3b1373
 def _parts(
     views: Sequence[Dataset], editing: Editing, writer: Writer[Any, Any], keys: Keys
 ) -> tuple[dict[str, Dataset], Keys]:
     "The datasets to write, and the columns that are still to be joined."
     formats = {format_of(view.format) for view in views}
     if len(formats) > 1 and any(view.features.keys() != views[0].features.keys() for view in views):
-        states, actions = (_keys_by_input(names, views) for names in keys)
+        state_keys, action_keys = keys
+        states = _keys_by_input(state_keys, views)
+        actions = _keys_by_input(action_keys, views)
         views = [
             writer.shaped(view, (state, action)) for view, state, action in zip(views, states, actions, strict=True)
         ]
@@ -208,8 +227,8 @@ def _parts(
     train, val = whole.split(editing.val_fraction, editing.seed)
     return {"train": train, "val": val}, keys
 
-# %% ../../../nbs/lib/stages/pipeline/run.ipynb #59ff40d3
-def run(job: Job) -> Findings:
+# %% ../../../nbs/lib/stages/pipeline/run.ipynb #a76184f9
+def run(job: Job) -> JobRecord:
     "Do a job, and say what happened."
     steps = read_steps(job.editing.edits, job.context)
     given = open_inputs(job.dataset_path, job.dataset_list, job.opening, job.context)
@@ -218,17 +237,28 @@ def run(job: Job) -> Findings:
     writer = _writer(job, steps, inputs)
     keys = _keys_to_join(job, inputs, writer.version)
     try:
-        views = _chosen(job, steps, inputs)
-        _refuse_futile(job, views, writer.version)
+        views = _edit_and_select(job, steps, inputs)
+        _refuse_options_without_effect(job, views, writer.version)
     except ParameterError:
         if writer.destination.request:
             writer.destination.require_not_done(edits=True)
         raise
-    groups = _judged(job, views)
-    judged = [one for group in groups for one in group]
+    groups = _judge_views(job, views)
+    verdicts = [verdict for group in groups for verdict in group]
     left = _what_is_left(job, views, groups)
-    busy_joints = _busy_joints(job.editing, left, judged)
-    finished = _strided(left, job.editing)
+    busy_joints = _busy_joints(job.editing, left, verdicts)
+    finished = _apply_stride(left, job.editing)
     parts, keys = _parts(finished, job.editing, writer, keys)
-    samples = camera_samples(finished)  # now, since a write in place replaces the frames
-    return Findings(inputs, judged, busy_joints, samples, writer.write(parts, keys))
+    # A write in place replaces the stored frames, so those for the report are taken now.
+    samples = camera_samples(finished)
+    lost_cuts = largest_cuts(verdicts) if job.writing.in_place and not job.writing.dry_run else []
+    removed = {cut: removed_frames(cut) for cut in lost_cuts}
+    return JobRecord(
+        inputs=inputs,
+        verdicts=verdicts,
+        to_write=[episode for view in finished for episode in view],
+        parts=writer.write(parts, keys),
+        busy_joints=busy_joints,
+        camera_samples=samples,
+        removed_frames=removed,
+    )

@@ -4,45 +4,24 @@
 __all__ = ['edited_cameras']
 
 # %% ../../../nbs/lib/viz/reports/convert.ipynb #35b768b5
-import numpy as np
-from matplotlib.figure import Figure
-from PIL import Image
-
 from ...core.markup import Html
 from ...data.columns import short_name
-from ...media.ranges import Array
-from ...stages.pipeline.result import MOST_SAMPLES, JobResult
-from ..pictures import Picture, render, viewable
-
-_BOX = 180, 240  # the room for one frame
+from ...stages.pipeline.frames import MOST_SAMPLES, CameraSample
+from ...stages.pipeline.result import JobResult
+from ..gallery import Captioned, Gallery, Group, gallery
+from ..pictures import viewable
 
 # %% ../../../nbs/lib/viz/reports/convert.ipynb #27b912f3
-def _fitted(picture: Array, scale_of: Array) -> Array:
-    "A frame as large as the box allows, in its own proportions."
-    scale = min(_BOX[0] / picture.shape[0], _BOX[1] / picture.shape[1])
-    size = max(1, round(picture.shape[1] * scale)), max(1, round(picture.shape[0] * scale))
-    return np.asarray(Image.fromarray(viewable(picture, scale_of)).resize(size))
+def _before_and_after(sample: CameraSample) -> Group:
+    frames = []
+    for side, name, picture in zip(("before", "after"), sample.names, sample.pictures, strict=True):
+        height, width = picture.shape[:2]
+        caption = f"{side}: {short_name(name)}, {width}x{height}"
+        frames.append(Captioned(viewable(picture, scale_of=sample.pictures[0]), caption))
+    return Group(sample.place, frames)
 
 
-def _shortened(text: str, most: int) -> str:
-    return text if len(text) <= most else "…" + text[1 - most :]
-
-# %% ../../../nbs/lib/viz/reports/convert.ipynb #3546b08a
-def edited_cameras(result: JobResult) -> Picture | Html:
+def edited_cameras(result: JobResult) -> Gallery | Html:
     "A frame of each camera whose pictures or name changed, before and after."
-    samples = result.findings.camera_samples[:MOST_SAMPLES]
-    if not samples:
-        text = "No camera's pictures or name changed."
-        return Html(text, text)
-    cell, lines = _BOX[0] + 55, -(-len(samples) // 2)
-    figure = Figure(figsize=(10.2, lines * cell / 100))
-    for at, sample in enumerate(samples):
-        left, top = 5 + at % 2 * 520, (lines - at // 2) * cell - 45
-        figure.text(left, top + 22, _shortened(sample.place, 55), transform=None, size=9.5, weight="bold")
-        for side, word in enumerate(("before", "after")):
-            picture, x = sample.pictures[side], left + side * (_BOX[1] + 6)
-            name = _shortened(short_name(sample.names[side]), 20)
-            figure.text(x, top + 5, f"{word}: {name}, {picture.shape[1]}x{picture.shape[0]}", transform=None, size=8.5)
-            shown = _fitted(picture, sample.pictures[0])
-            figure.figimage(shown, x, top - len(shown))
-    return render(figure, photographic=True)
+    groups = [_before_and_after(sample) for sample in result.record.camera_samples[:MOST_SAMPLES]]
+    return gallery(groups, columns=4, empty="No camera's pictures or name changed.")

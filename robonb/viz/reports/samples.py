@@ -8,57 +8,76 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ...core.markup import Html, notice
 from ...core.storage import read_json
 from ...stages.samples.files import ARGUMENTS, CONDITIONING, VIDEO
 from ...stages.samples.score import Scores, all_frames, generated_videos
+from ..gallery import Captioned, Gallery, Group, gallery
 from ..pictures import Picture, render
-from .sheets import captioned
 
 # %% ../../../nbs/lib/viz/reports/samples.ipynb #6d484ee9
+def _set_title(axes: Axes, what: str, is_given: bool) -> None:
+    if is_given:
+        axes.set_title(f"{what}: given", size=8, weight="bold")
+    else:
+        axes.set_title(f"{what}: predict", size=8)
+
+
+def _draw_actions(axes: Axes, folder: Path, is_given: bool) -> None:
+    stored = [path for path in (folder / "action_raw.npy", folder / "action.npy") if path.exists()]
+    if not stored:
+        axes.text(0.5, 0.5, "no actions", ha="center", size=8)
+        axes.set_axis_off()
+        return
+    axes.plot(np.load(stored[0]), "-" if is_given else ":", alpha=1 if is_given else 0.5, lw=1)
+    axes.tick_params(labelsize=7)
+    _set_title(axes, "actions", is_given)
+
+# %% ../../../nbs/lib/viz/reports/samples.ipynb #81fc6bd2
 def _draw_sample(cells: Any, folder: Path) -> None:
-    facts, frames = read_json(folder / CONDITIONING), all_frames(folder / VIDEO)
-    shown = np.linspace(0, len(frames) - 1, len(cells) - 1).round().astype(int)
-    for axes, frame in zip(cells[:-1], shown, strict=True):
-        is_given = frame in facts["given_frames"]
-        axes.imshow(frames[frame], alpha=1 if is_given else 0.35)
-        axes.set_title(
-            f"frame {frame}: {'given' if is_given else 'predict'}", size=8, weight="bold" if is_given else None
-        )
+    *frame_cells, action_cell = cells
+    facts = read_json(folder / CONDITIONING)
+    frames = all_frames(folder / VIDEO)
+    numbers = np.linspace(0, len(frames) - 1, len(frame_cells)).round().astype(int)
+    for axes, number in zip(frame_cells, numbers, strict=True):
+        is_given = number in facts["given_frames"]
+        axes.imshow(frames[number], alpha=1 if is_given else 0.35)
         axes.set(xticks=[], yticks=[])
-    cells[0].set_ylabel(folder.parent.name.replace("_", "\n"), size=9, weight="bold")
-    is_given = bool(facts["sequence_plan"].get("condition_frame_indexes_action"))
-    for path in [path for path in (folder / "action_raw.npy", folder / "action.npy") if path.exists()][:1]:
-        cells[-1].plot(np.load(path), "-" if is_given else ":", alpha=1 if is_given else 0.5, lw=1)
-    cells[-1].set_title(f"actions: {'given' if is_given else 'predict'}", size=8, weight="bold" if is_given else None)
-    cells[-1].tick_params(labelsize=7)
+        _set_title(axes, f"frame {number}", is_given)
+    mode = folder.parent.name
+    frame_cells[0].set_ylabel(mode.replace("_", "\n"), size=9, weight="bold")
+    _draw_actions(action_cell, folder, bool(facts["sequence_plan"].get("condition_frame_indexes_action")))
 
 
 def modes_picture(folders: list[Path]) -> Picture:
     "A row for each of some sample folders."
-    figure = Figure(figsize=(12, 0.3 + 1.8 * len(folders)), dpi=100, layout="constrained")
-    figure.suptitle(read_json(folders[0] / ARGUMENTS)["prompt"][:170], size=9)
+    figure = Figure(figsize=(9, 0.3 + 1.4 * len(folders)), dpi=100, layout="constrained")
+    figure.suptitle(read_json(folders[0] / ARGUMENTS)["prompt"][:125], size=9)
     for cells, folder in zip(figure.subplots(len(folders), 6, squeeze=False), folders, strict=True):
         _draw_sample(cells, folder)
     return render(figure, photographic=True)
 
-# %% ../../../nbs/lib/viz/reports/samples.ipynb #81fc6bd2
-def worst_picture(scores: Scores, most: int = 6) -> Picture:
+# %% ../../../nbs/lib/viz/reports/samples.ipynb #095bccd8
+def worst_picture(scores: Scores, most: int = 6) -> Gallery | Html:
     "The last frame of the worst videos, each beside its ground truth."
-    pictures, captions = [], []
+    frames = []
     worst = scores.table.dropna(subset="psnr").sort_values("psnr").head(most)
     for name, psnr in zip(worst["name"], worst["psnr"], strict=True):
-        videos = scores.truth_dir / name / VIDEO, *generated_videos(scores.generated_dir, name)
-        pictures += [all_frames(path)[-1] for path in videos]
-        captions += [f"{name}: truth", f"generated, {psnr:.1f} dB"]
-    return captioned(pictures, captions)
+        [generated] = generated_videos(scores.generated_dir, name)
+        frames.append(Captioned(all_frames(scores.truth_dir / name / VIDEO)[-1], f"{name}: truth"))
+        frames.append(Captioned(all_frames(generated)[-1], f"generated, {psnr:.1f} dB"))
+    return gallery([Group("", frames)], columns=4, empty="No video could be scored, so there are none to show.")
 
 
-def result_picture(result: Any) -> Picture:
+def result_picture(result: Any) -> Picture | Html:
     "For an export, its middle window in each mode; for scores, the worst videos."
     if isinstance(result, Scores):
         return worst_picture(result)
     samples = result.samples
+    if not len(samples.indices):
+        return notice("No sample was exported.")
     index = samples.indices[len(samples.indices) // 2]
     return modes_picture([result.output_dir / samples.label / mode / str(index) for mode in samples.modes])

@@ -113,7 +113,7 @@ def test_a_camera_that_is_damaged_everywhere_is_left_out_by_name(tmp_path):
     fixed = rb.open_dataset(run(result.fix))
     assert fixed.cameras == [CAMERA] and len(fixed) == 2
     run(result.verdicts["Isaac-GR00T"].fix)
-    assert rb.check(tmp_path / "in_v21").verdicts["Isaac-GR00T"].ok
+    assert rb.check(tmp_path / "in_groot").verdicts["Isaac-GR00T"].ok
 
 
 def test_groots_advice_on_matrices_and_its_fix_for_images_work(tmp_path, monkeypatch):
@@ -126,7 +126,7 @@ def test_groots_advice_on_matrices_and_its_fix_for_images_work(tmp_path, monkeyp
     assert verdict.fix is None and "several axes: grid" in verdict.reasons[-1]
     view = run(re.search(r"ds\.drop_columns\(.*?\)", verdict.advice)[0], ds=view)
     run(rb.check(view).verdicts["Isaac-GR00T"].fix, ds=view)
-    assert rb.check("dataset_v21").verdicts["Isaac-GR00T"].ok
+    assert rb.check("in_view_groot").verdicts["Isaac-GR00T"].ok
 
 
 def test_a_stored_dataset_is_checked_where_it_lies(sound, tmp_path):
@@ -172,12 +172,12 @@ def test_a_shortage_of_the_machine_is_no_finding(sound, monkeypatch, shortage):
         rb.check(sound["v2.1"])
 
 
-@pytest.mark.parametrize("trainer", ["lerobot v2.1", "Isaac-GR00T"])
-def test_a_verdicts_fix_makes_a_dataset_ready(sound, tmp_path, trainer):
+@pytest.mark.parametrize(("trainer", "name"), [("lerobot v2.1", "in_v21"), ("Isaac-GR00T", "in_groot")])
+def test_a_verdicts_fix_makes_a_dataset_ready(sound, tmp_path, trainer, name):
     root = variant(sound, "v3.0", "nan in action", tmp_path / "in")
-    (tmp_path / "in_v21").mkdir()  # a name that is taken is not suggested
+    (tmp_path / name).mkdir()  # a name that is taken is not suggested
     run(rb.check(root).verdicts[trainer].fix)
-    fixed = rb.check(tmp_path / "in_v212")
+    fixed = rb.check(tmp_path / f"{name}_2")
     assert fixed.verdicts[trainer].ok and not fixed.findings and fixed.total_episodes == 2
 
 
