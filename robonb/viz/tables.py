@@ -5,7 +5,6 @@ __all__ = ['in_words', 'table', 'counters']
 
 # %% ../../nbs/lib/viz/tables.ipynb #9c374bc6
 import math
-import numbers
 import re
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
@@ -23,9 +22,6 @@ _WORDS = {
     "kept": "frames written",
     "zero": "zero pose",
     "frozen": "frozen pose",
-    "stride": "skipped by stride",
-    "no_video": "without video",
-    "with_episode": "left out with episode",
     "planner": "valid without pose",
     "reencoded": "encoded again",
     # The counters of clean
@@ -58,13 +54,11 @@ def in_words(name: object) -> str:
 
 # %% ../../nbs/lib/viz/tables.ipynb #83f563a6
 def _cell_text(value: object) -> str:
-    text = str(value)
     if isinstance(value, str):
         return value
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
-        return f"{int(value):,}"
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        return "" if math.isnan(value) else f"{float(value):.4g}"
+    if isinstance(value, float):
+        return "" if math.isnan(value) else f"{value:.4g}"
+    text = str(value)
     return {"None": "", "<NA>": "", "True": "yes", "False": "no"}.get(text, text)
 
 # %% ../../nbs/lib/viz/tables.ipynb #a5733d5b
@@ -77,17 +71,21 @@ def _breakable(text: str) -> str:
 
 
 def _row(tag: str, texts: Iterable[str]) -> str:
-    style = "text-align:left;white-space:normal;max-width:none;padding:3px 6px"
+    style = "text-align:left;white-space:normal;max-width:none;padding:3px 4px"
     return "<tr>" + "".join(f'<{tag} style="{style}">{_breakable(text)}</{tag}>' for text in texts) + "</tr>"
 
 
-def _table_of(rows: str) -> str:
-    return f'<div style="overflow-x:auto"><table style="table-layout:auto;margin:4px 0">{rows}</table></div>'
+def _table_of(rows: str, small_print: bool = False) -> str:
+    style = "table-layout:auto;margin:4px 0"
+    if small_print:
+        style += ";font-size:10px"
+    return f'<div style="overflow-x:auto"><table style="{style}">{rows}</table></div>'
 
 # %% ../../nbs/lib/viz/tables.ipynb #9113ffd8
 _REASONS = ["outcome", "status", "reason", "detail", "ok"]
 _REASONS += ["damage", "nan_columns", "black_cameras", "frozen_cameras", "duplicate_of"]
 _MOST_COLUMNS = 13
+_SMALL_PRINT_FROM = 12
 
 
 def _columns_as_text(frame: "pd.DataFrame") -> dict[str, list[str]]:
@@ -125,15 +123,17 @@ def table(frame: "pd.DataFrame", most: int = 1000, empty: str = "There are none.
         return notice(empty)
     columns = _columns_as_text(frame.head(most))
     notes = []
-    if constant := [f"{in_words(name)}: {columns.pop(name)[0] or 'none'}" for name in _constant_columns(columns)]:
-        notes.append(f"The same in every row above. {'; '.join(constant)}")
+    if constant := _constant_columns(columns):
+        values = "; ".join(f"{in_words(name)}: {columns[name][0] or 'none'}" for name in constant)
+        notes.append(f"In every row, {values}")
+        columns = {name: cells for name, cells in columns.items() if name not in constant}
     if len(frame) > most:
         notes.append(f"and {counted(len(frame) - most, 'more row')}")
     headings = [in_words(name) for name in columns]
     rows = list(zip(*columns.values(), strict=True))
     body = "".join(_row("td", row) for row in rows)
-    markup = _table_of(f"<thead>{_row('th', headings)}</thead><tbody>{body}</tbody>") + remarks(notes)
-    return Html(markup, "\n".join([*(" | ".join(row) for row in [headings, *rows]), *notes]))
+    markup = _table_of(f"<thead>{_row('th', headings)}</thead><tbody>{body}</tbody>", len(columns) >= _SMALL_PRINT_FROM)
+    return Html(markup + remarks(notes), "\n".join([*(" | ".join(row) for row in [headings, *rows]), *notes]))
 
 # %% ../../nbs/lib/viz/tables.ipynb #1b3f47b4
 def counters(counts: Mapping[str, int]) -> Html:

@@ -1,6 +1,7 @@
 """The tables and pictures of the jobs' reports."""
 
 import re
+import shutil
 import warnings
 
 import numpy as np
@@ -66,7 +67,9 @@ def test_removed_frames_are_never_taken_from_a_source_that_changed_since(tmp_pat
 
 def test_the_timeline_draws_nothing_green(tmp_path):
     motion = np.r_[[0.0] * 20, 1:21]
-    root = numbered_dataset(tmp_path / "in", [40], cameras=[], columns=[{"action": motion, "observation.state": motion}])
+    root = numbered_dataset(
+        tmp_path / "in", [40], cameras=[], columns=[{"action": motion, "observation.state": motion}]
+    )
     red, green, blue = np.asarray(timeline(rb.clean(root, trim_idle="start", dry_run=True)).image, int).T
     assert (red > green + 80).sum() > 1000 and not (green > np.maximum(red, blue) + 10).any()
 
@@ -116,3 +119,23 @@ def test_scores_without_a_scored_video_say_so(tmp_path):
 
     rows = pd.DataFrame({"name": ["a/policy/0"], "status": ["missing"], "psnr": [np.nan]})
     assert "No video could be scored" in repr(result_picture(Scores(rows, tmp_path, tmp_path)))
+
+
+@pytest.mark.full
+def test_the_widest_reports_fit_a_page_of_900_pixels(tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    root, _ = with_dropouts(tmp_path / "2027-01-04_kitchen_left_arm_teleoperation", tasks=["pick up the cup " * 9])
+    result = rb.clean(root)
+    headings = [*result.episodes, "output", "skipped_by_stride", "without_video", "left_out_with_episode"]
+    widest = pd.DataFrame(dict.fromkeys(headings, (1234, 0)))
+    widest = widest.assign(outcome=["discarded", "cut"], source=[root.name, "b"], task=result.episodes["task"][0])
+    shown = [table(widest), table(result.episodes), table(result.overview), frames_around_cuts(result), rb.check(root)]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 900, "height": 900})
+        page.set_content(f'<!doctype html><body style="margin:0;font:13px sans-serif">{"".join(map(page_of, shown))}')
+        edges = page.evaluate(
+            "[...document.querySelectorAll('table, img')].map(one => one.getBoundingClientRect().right)"
+        )
+    assert len(edges) > 4 and max(edges) <= 900

@@ -54,8 +54,8 @@ def _episode_row(result: JobResult, verdict: EpisodeVerdict) -> dict[str, Any]:
         "new_episode": outputs[0].number if outputs else None,
         "frames": frames,
         "kept": result.frames_kept(verdict),
-        **{reason: left_out[reason] for reason in ("idle", "zero", "frozen", "stride", "no_video")},
-        "with_episode": with_episode,
+        **{reason: left_out[reason] for reason in ("idle", "zero", "frozen", "skipped_by_stride", "without_video")},
+        "left_out_with_episode": with_episode,
         "planner": 0 if with_episode else verdict.count(Reason.PLANNER),
         "cuts": 0 if with_episode else len(verdict.cuts),
         "reencoded": sum(written.reencoded_frames or 0 for written in outputs),
@@ -67,7 +67,7 @@ def _episodes_table(result: JobResult) -> "pd.DataFrame":
     import pandas as pd
 
     table = pd.DataFrame([_episode_row(result, verdict) for verdict in result.verdicts])
-    unused = [name for name in ("stride", "no_video", "with_episode") if not table[name].any()]
+    unused = [name for name in ("skipped_by_stride", "without_video", "left_out_with_episode") if not table[name].any()]
     if len(result.parts) == 1:
         unused.append("output")
     if not any(part.reencoded_frames for part in result.parts.values()):

@@ -125,8 +125,8 @@ def frames_left_out(outcomes: Outcomes, verdict: EpisodeVerdict) -> dict[str, in
         return {outcome: given}
     counts = {reason.name.lower(): verdict.count(reason) for reason in (Reason.ZERO, Reason.FROZEN, Reason.IDLE)}
     to_write = outcomes.frames_to_write[verdict]
-    counts["stride"] = given - sum(counts.values()) - to_write
-    counts["no_video"] = to_write - outcomes.frames_kept(verdict)
+    counts["skipped_by_stride"] = given - sum(counts.values()) - to_write
+    counts["without_video"] = to_write - outcomes.frames_kept(verdict)
     return counts
 
 # %% ../../../nbs/lib/stages/pipeline/outcomes.ipynb #984748e0

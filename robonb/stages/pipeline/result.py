@@ -69,8 +69,8 @@ _FRAME_REASONS = {
     "zero": "with a zero pose",
     "frozen": "with a frozen pose",
     "idle": "removed as idle",
-    "stride": "skipped by the stride",
-    "no_video": "without readable video",
+    "skipped_by_stride": "skipped by the stride",
+    "without_video": "without readable video",
 }
 
 
@@ -80,8 +80,9 @@ def _reasons_in_words(counts: Counter[str]) -> dict[str, int]:
 
 def _frame_lines(counts: Counter[str]) -> Iterator[str]:
     if reasons := _reasons_in_words(counts):
-        left_out = ", ".join(f"{count:,} {words}" for words, count in reasons.items())
-        yield f"Frames: {counts['given']:,} given, {counts['written']:,} written. Left out: {left_out}"
+        yield f"Frames: {counts['given']:,} given, {counts['written']:,} written, {sum(reasons.values()):,} left out"
+        for words, count in reasons.items():
+            yield f"  {count:,} {words}"
 
 
 def _idle_lines(record: JobRecord, counts: Counter[str]) -> Iterator[str]:

@@ -27,8 +27,8 @@ REASONS = {
     "idle": "frames removed as idle",
     "zero": "frames with a zero pose",
     "frozen": "frames with a frozen pose",
-    "stride": "frames skipped by the stride",
-    "no_video": "frames without readable video",
+    "skipped_by_stride": "frames skipped by the stride",
+    "without_video": "frames without readable video",
 }
 
 
@@ -45,22 +45,23 @@ def root(tmp_path_factory):
 
 
 def assert_summary_agrees(result, counts):
-    line = re.search(r"Frames: (\d+) given, (\d+) written. Left out: (.*)", result.summary())
-    stated = {f"frames {words}": int(count) for count, words in re.findall(r"(\d+) ([a-z ]+)", line[3])}
+    line = re.search(r"Frames: (\d+) given, (\d+) written, (\d+) left out\n((?:  .*\n)+)", result.summary())
+    stated = {f"frames {words}": int(count) for count, words in re.findall(r"(\d+) ([a-z ]+)", line[4])}
+    assert int(line[3]) == sum(stated.values())
     assert {"frames given": int(line[1]), "frames written": int(line[2]), **stated} == counts
     assert sum(map(int, re.findall(r"\((\d+) frames\) as", result.summary()))) == counts["frames written"]
 
 
 def assert_cleaning_agrees(result, counts):
     table, counters = result.episodes, result.counters
-    parts = table.reindex(columns=["kept", "with_episode", *REASONS], fill_value=0)
+    parts = table.reindex(columns=["kept", "left_out_with_episode", *REASONS], fill_value=0)
     assert parts.sum(axis=1).equals(table["frames"]) and (parts >= 0).all(axis=None)
     assert parts["kept"].sum() == counters["frames_written"] == counts["frames written"]
     assert {words: parts[name].sum() for name, words in REASONS.items()} == {
         words: counts.get(words, 0) for words in REASONS.values()
     }
     whole = counts.get("frames in discarded episodes", 0) + counts.get("frames in damaged episodes", 0)
-    assert parts["with_episode"].sum() == whole and counters["total_frames"] == table["frames"].sum() - whole
+    assert parts["left_out_with_episode"].sum() == whole and counters["total_frames"] == table["frames"].sum() - whole
     removed = [counters[name] for name in ("idle_frames", "zero_frames", "frozen_leadin_frames")]
     assert removed == parts[["idle", "zero", "frozen"]].sum().tolist() and sum(removed) == counters["frames_removed"]
     assert f"Stale frames: {sum(removed[1:])} of 180" in result.summary()
