@@ -138,4 +138,5 @@ def test_the_widest_reports_fit_a_page_of_900_pixels(tmp_path):
         edges = page.evaluate(
             "[...document.querySelectorAll('table, img')].map(one => one.getBoundingClientRect().right)"
         )
+        browser.close()
     assert len(edges) > 4 and max(edges) <= 900
