@@ -77,3 +77,18 @@ def test_a_report_begins_with_the_cause_or_says_that_there_is_none(tmp_path):
     assert "Nothing wrong was found" in sound.summary() and "Nothing wrong was found" in sound._repr_html_()
     table_path(root, 1).unlink()
     assert rb.check(root).summary().splitlines()[1] == "error     Files are missing (missing-file)"
+
+
+@pytest.mark.full
+def test_a_fix_for_a_private_bucket_has_the_checks_credentials(tmp_path, monkeypatch):
+    from support.s3 import s3_server
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    with s3_server() as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        url = server.upload(numbered_dataset(tmp_path / "source/monday", [3], cameras=[]), "monday", "private")
+        (tmp_path / "key.json").write_text(server.credentials())
+        call = rb.check(url, credentials="key.json").verdicts["lerobot v3.0"].fix
+        assert call.endswith("key.json')") and eval(call, {"rb": rb}).output_path == tmp_path / "monday_v30"
