@@ -13,6 +13,8 @@ import torch
 import transformers
 from diffusers.models.autoencoders.autoencoder_kl_wan import AutoencoderKLWan
 
+from ..stages.latents.models import without_weight_bars
+
 WAN22 = {
     "z_dim": 48,
     "is_residual": True,
@@ -23,21 +25,22 @@ WAN22 = {
 }
 
 # %% ../../nbs/lib/demo/wan.ipynb #25c5e61c
+def _random_vae(vae_config: dict[str, Any]) -> Any:
+    config: dict[str, Any] = {**WAN22, "base_dim": 8, "decoder_base_dim": 8, "num_res_blocks": 1, **vae_config}
+    config["latents_mean"] = torch.randn(config["z_dim"]).tolist()
+    config["latents_std"] = (torch.rand(config["z_dim"]) + 0.5).tolist()
+    return AutoencoderKLWan(**config)
+
+# %% ../../nbs/lib/demo/wan.ipynb #055a2c02
 def tiny_wan(folder: Path | None = None, seed: int = 0, **vae_config: Any) -> Path:
     "Save a VAE, a text encoder and a tokenizer as diffusers lays them out."
     folder = folder or Path(tempfile.mkdtemp(prefix="robonb-demo-")) / "random_wan"
-    config: dict[str, Any] = {**WAN22, "base_dim": 8, "decoder_base_dim": 8, "num_res_blocks": 1, **vae_config}
-    pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_letters, *string.digits, *string.punctuation]
-    text = transformers.UMT5Config(vocab_size=len(pieces), d_model=32, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
-    with torch.random.fork_rng([]):
+    tokens = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_letters, *string.digits, *string.punctuation]
+    text = transformers.UMT5Config(vocab_size=len(tokens), d_model=32, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
+    with torch.random.fork_rng([]), without_weight_bars():
         torch.manual_seed(seed)
-        levels = {
-            "latents_mean": torch.randn(config["z_dim"]).tolist(),
-            "latents_std": (torch.rand(config["z_dim"]) + 0.5).tolist(),
-        }
-        AutoencoderKLWan(**config | levels).save_pretrained(folder / "vae")
+        _random_vae(vae_config).save_pretrained(folder / "vae")
         transformers.UMT5EncoderModel(text).save_pretrained(folder / "text_encoder")
-    transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0).save_pretrained(
-        folder / "tokenizer"
-    )
+    tokenizer = transformers.T5Tokenizer(vocab=[(token, -1.0) for token in tokens], extra_ids=0)
+    tokenizer.save_pretrained(folder / "tokenizer")
     return folder

@@ -14,7 +14,7 @@ import robonb as rb
 from robonb.data.history import first_repeat
 from robonb.demo.numbered import CAMERA, paint_number, read_numbers
 from robonb.demo.recorder import record_video
-from robonb.formats.destination import beside
+from robonb.formats.destination import default_output
 
 RLDS = pytest.param("rlds", marks=[pytest.mark.extras, pytest.mark.full])
 
@@ -149,7 +149,7 @@ def test_two_datasets_are_different_recordings(tmp_path):
 def test_nothing_is_written_into_the_temporary_folder():
     dataset = rb.from_episodes([simple()], 30)
     with pytest.raises(rb.ParameterError, match="output_path"):
-        beside(dataset.origins[0], "converted", "v2.1")
+        default_output(dataset.origins[0], "converted", "v2.1")
     with pytest.raises(rb.ParameterError, match="output_path"):
         rb.write_dataset(dataset, in_place=True)
 

@@ -216,7 +216,7 @@ def test_long_loops_stop_on_request(tmp_path, wan):
     shard = rb.open_dataset(numbered_droid(tmp_path, [3]))[0].recording.stretch.shard
     encoder = models.VideoEncoder(models.Models.of(wan), "cpu")
     frames = torch.zeros(1, 5, 32, 32, 3, dtype=torch.uint8)
-    for work in (lambda: scan(shard), lambda: encoder.encode([frames]), pipeline.claimed(["a-gpu"]).__enter__):
+    for work in (lambda: scan(shard), lambda: encoder.encode([frames]), pipeline.claim_one_of(["a-gpu"]).__enter__):
         signal = StopSignal()
 
         def once_begun(work, signal=signal):

@@ -15,9 +15,11 @@ from ...core.errors import counted, located
 from ...core.parameters import ImageSize, checked
 from ...data.episode import known_rate
 from ...formats.io import as_dataset
+from ...media.cameras import Size
 from .files import LatentFile, latent_path, load_tensors
 from robonb.stages.latents.sampling import (
     DEFAULT_SIDE,
+    SampledSegment,
     Sampling,
     colour_camera,
     frame_size,
@@ -28,9 +30,53 @@ from .segments import find_segments, without_discarded
 
 Item = tuple[dict[str, Any], torch.Tensor]
 
-# %% ../../../nbs/lib/stages/latents/dataset.ipynb #a7595759
+# %% ../../../nbs/lib/stages/latents/dataset.ipynb #04d1c11d
+def _meta(sampled: SampledSegment, sampling: Sampling) -> dict[str, Any]:
+    return {
+        "episode_index": sampled.episode.episode_index,
+        **asdict(sampled.segment),
+        "sampled_ids": list(sampled.ids),
+        "valid_frame_count": len(sampled.ids),
+        "latent_frame_count": sampling.latent_frames(sampled.ids),
+        "relative_timestamps": [frame / sampling.dataset_fps for frame in sampled.ids],
+    }
+
+# %% ../../../nbs/lib/stages/latents/dataset.ipynb #141dc908
+def _video(sampled: SampledSegment, camera: str, size: Size) -> torch.Tensor:
+    "The sampled frames as float32 `[1, 3, F, H, W]`."
+    video = np.empty((len(sampled.ids), *size, 3), np.float32)
+    with located(sampled.episode.episode_index, camera):
+        source = sampled.episode.camera(camera).take(np.array(sampled.ids))
+        for picture, target in zip(resized_frames(source, size), video, strict=True):
+            np.multiply(picture, np.float32(2 / 255), out=target)
+            target -= 1
+    return torch.from_numpy(video).permute(3, 0, 1, 2)[None]
+
+# %% ../../../nbs/lib/stages/latents/dataset.ipynb #1c187cb3
 class SegmentDataset(torch.utils.data.Dataset[Item]):
-    """Items of `(meta, video)`, where the video is float32 `[1, 3, F, H, W]` from -1 to 1."""
+    """A torch dataset of the segments of one camera, longest first.
+
+    An item is `(meta, video)`. The video is float32 `[1, 3, F, H, W]`, from -1 to 1. Segments that give fewer than
+    five frames are left out and listed in `too_short`. Episodes that are left out are listed in `discarded`.
+
+    Args:
+        dataset: A dataset, a view or a path.
+        camera: The camera's name. Its last part is enough.
+        target_fps: The rate to sample at. The stride is the dataset's rate divided by this, rounded.
+        height: The height that frames are resized to, a multiple of 32.
+        width: The width that frames are resized to, a multiple of 32.
+        size: One number or (height, width), in place of `height` and `width`.
+        segments: A CSV, JSON or JSONL file, or a list of its rows, with episode_index, start_frame, end_frame and
+            action_text. The default is each episode's action_config, or else the whole episode.
+        append_last_frame: Whether to add a segment's last frame where it is not on the stride, as
+            segment_video_dataset.py does. LingBot-VA's loader fails on some of these segments.
+        skip_existing: Whether to leave out the segments whose latent files are up to date. They are listed in
+            `skipped_keys`.
+        remove_discarded: Whether to leave out the episodes that the operator discarded.
+
+    Example:
+        >>> rb.SegmentDataset(ds, "top", target_fps=10, size=224)
+    """
 
     @checked
     def __init__(
@@ -47,62 +93,66 @@ class SegmentDataset(torch.utils.data.Dataset[Item]):
         skip_existing: bool = False,
         remove_discarded: bool = True,
     ) -> None:
-        """The segments of one camera of a dataset, a view or a path.
+        """List the segments. The class describes the arguments.
 
-        `size` stands for `height` and `width`. `segments` is a file or a list of rows, and by default they are those
-        of `action_config`. `skip_existing` leaves out the segments whose latent files are up to date.
-
-        >>> rb.SegmentDataset(ds, "top", target_fps=10, size=224)
+        Example:
+            >>> rb.SegmentDataset(ds, "top", target_fps=10, size=224)
         """
-        dataset, self.size = as_dataset(dataset), frame_size(size, height, width)
+        dataset = as_dataset(dataset)
+        self.size = frame_size(size, height, width)
         self.camera = colour_camera(dataset, camera, self.size)
-        self.sampling = sampling = Sampling(known_rate(dataset.fps), target_fps, append_last_frame)
+        self.sampling = Sampling(known_rate(dataset.fps), target_fps, append_last_frame)
         found = find_segments(dataset, segments)
-        self.discarded: list[int] = []  # the episodes that were left out
+        self.discarded: list[int] = []
         if remove_discarded:
             found = without_discarded(dataset, found)
             self.discarded = [episode.episode_index for episode in dataset if episode.discarded]
-        self.segments, short = sample_segments(dataset, found, sampling)
-        self.too_short = [one.key for one in short]
-        self.skipped_keys: dict[tuple[int, int, int], int] = {}  # with latent files, and their latent frames
+        self.segments, too_short = sample_segments(dataset, found, self.sampling)
+        self.too_short = [sampled.key for sampled in too_short]
+        self.skipped_keys: dict[tuple[int, int, int], int] = {}  # each with its number of latent frames
         if skip_existing:
-            due = []
-            for one in self.segments:
-                stored = load_tensors(latent_path(one, self.camera))
-                if stored is not None and LatentFile.of(one, self.camera, self.size, sampling).is_current(stored):
-                    self.skipped_keys[one.key] = sampling.latent_frames(one.ids)
-                else:
-                    due.append(one)
-            self.segments = due
+            self._skip_existing()
+
+    def _skip_existing(self) -> None:
+        remaining = []
+        for sampled in self.segments:
+            stored = load_tensors(latent_path(sampled, self.camera))
+            if stored is not None and LatentFile.of(sampled, self.camera, self.size, self.sampling).is_current(stored):
+                self.skipped_keys[sampled.key] = self.sampling.latent_frames(sampled.ids)
+            else:
+                remaining.append(sampled)
+        self.segments = remaining
 
     def __len__(self) -> int:
         return len(self.segments)
 
+    def __getitem__(self, position: int) -> Item:
+        sampled = self.segments[position]
+        return _meta(sampled, self.sampling), _video(sampled, self.camera, self.size)
+
     def __repr__(self) -> str:
-        sampled = f"stride {self.sampling.stride} ({self.sampling.dataset_fps / self.sampling.stride:.4g} fps)"
+        rate = f"stride {self.sampling.stride} ({self.sampling.sampled_fps:.4g} fps)"
         left_out = f"{len(self.too_short)} too short"
         if self.discarded:
             left_out += f", {counted(len(self.discarded), 'discarded episode')} left out"
-        return f"<SegmentDataset: {len(self)} segments at {sampled}, {left_out}>"
+        return f"<SegmentDataset: {len(self)} segments at {rate}, {left_out}>"
 
-    def __getitem__(self, position: int) -> Item:
-        one = self.segments[position]
-        video = np.empty((len(one.ids), *self.size, 3), np.float32)
-        with located(one.episode.episode_index, self.camera):
-            source = one.episode.camera(self.camera).take(np.array(one.ids))
-            for picture, target in zip(resized_frames(source, self.size), video, strict=True):
-                np.multiply(picture, np.float32(2 / 255), out=target)
-                target -= 1
-        meta = {"episode_index": one.episode.episode_index, **asdict(one.segment), "sampled_ids": list(one.ids)}
-        meta |= {"valid_frame_count": len(one.ids), "latent_frame_count": self.sampling.latent_frames(one.ids)}
-        meta["relative_timestamps"] = [frame / self.sampling.dataset_fps for frame in one.ids]
-        return meta, torch.from_numpy(video).permute(3, 0, 1, 2)[None]
-
-# %% ../../../nbs/lib/stages/latents/dataset.ipynb #58eb979a
+# %% ../../../nbs/lib/stages/latents/dataset.ipynb #2973f9d0
 def collate_segments(items: Sequence[Item]) -> tuple[list[dict[str, Any]], torch.Tensor]:
-    "The metas, and the videos as `[B, 3, longest, H, W]`, padded with zeros at the end."
-    longest = max(video.shape[2] for _, video in items)
-    batch = torch.zeros(len(items), 3, longest, *items[0][1].shape[3:])
-    for row, (_, video) in zip(batch, items, strict=True):
-        row[:, : video.shape[2]] = video[0]
+    """Join items of a `SegmentDataset` into a batch.
+
+    Args:
+        items: The `(meta, video)` pairs. Their videos must have the same height and width.
+
+    Returns:
+        The list of metas, and the videos as `[B, 3, longest, H, W]`, padded with zeros at the end.
+
+    Example:
+        >>> rb.collate_segments([segments[0], segments[1]])
+    """
+    videos = [video[0] for _, video in items]
+    longest = max(video.shape[1] for video in videos)
+    batch = torch.zeros(len(videos), 3, longest, *videos[0].shape[2:])
+    for row, video in zip(batch, videos, strict=True):
+        row[:, : video.shape[1]] = video
     return [meta for meta, _ in items], batch

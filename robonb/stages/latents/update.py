@@ -9,6 +9,7 @@ import re
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from ...core.cache import digest
@@ -17,22 +18,24 @@ from ...core.context import Context
 from ...core.errors import OutputError
 from ...core.parallel import parallel_map
 from ...core.storage import atomic_file, remove_temporaries
-from .files import EMPTY_EMBEDDING, LatentFile, load_tensors
-from .sampling import Sampled
+from .files import EMPTY_EMBEDDING, LatentFile, load_tensors, other_setting
+from .pipeline import write_latents, write_latents_on_workers
+from .request import LatentRequest
+from .sampling import SampledSegment
 
 _LATENT_NAME = re.compile(r"chunk-\d+/.+/episode_(\d+)_\d+_\d+\.pth")
 
-# %% ../../../nbs/lib/stages/latents/update.ipynb #00f162ee
+# %% ../../../nbs/lib/stages/latents/update.ipynb #6a7440ab
 @dataclass(frozen=True)
 class LatentPlan:
     "The latents that the dataset at `root` is to have."
 
     root: Path
     files: Sequence[LatentFile]
-    too_short: Sequence[Sampled]
+    too_short: Sequence[SampledSegment]
     unused: Sequence[Path]  # of those segments; the trainer would take a file that another stride left there
 
-# %% ../../../nbs/lib/stages/latents/update.ipynb #cab3f9a3
+# %% ../../../nbs/lib/stages/latents/update.ipynb #96341d00
 def _refuse(path: Path, setting: str) -> None:
     raise OutputError(f"{path} was made with {setting}. Set overwrite=True to replace such files.")
 
@@ -43,34 +46,42 @@ def _state(file: LatentFile, work: Path, overwrite: bool) -> str:
         stored = load_tensors(path)
         if file.is_current(stored):
             return state
-        if isinstance(stored, dict) and not overwrite and (setting := file.other_setting(stored)):
+        setting = other_setting(stored, file.fields) if isinstance(stored, dict) else None
+        if setting and not overwrite:
             _refuse(path, setting)
     return "missing"
 
-
+# %% ../../../nbs/lib/stages/latents/update.ipynb #8109ef8a
 def _require_other_cameras_alike(files: Sequence[LatentFile]) -> None:
-    "The trainer joins a segment's cameras, so those of an earlier run must have the same frames and models."
-    folder, own = files[0].path.parents[1], {file.camera for file in files}
-    for path in (camera / files[0].path.name for camera in sorted(folder.glob("*/")) if camera.name not in own):
+    first = files[0]
+    own_cameras = {file.camera for file in files}
+    own_size = {key: first.fields[key] for key in ("video_height", "video_width")}
+    for folder in sorted(first.path.parents[1].glob("*/")):
+        if folder.name in own_cameras:
+            continue
+        path = folder / first.path.name
         stored = load_tensors(path) or {}
-        sizes = {key: files[0].fields[key] for key in ("video_height", "video_width")}  # these may differ
-        if "robonb" in stored and (setting := files[0].other_setting(stored | sizes)):
+        if "robonb" in stored and (setting := other_setting(stored | own_size, first.fields)):
             raise OutputError(f"{path} was made with {setting}. Encode that camera too, or delete its latents.")
 
-# %% ../../../nbs/lib/stages/latents/update.ipynb #e9e11fe2
-def _take_over(file: LatentFile, root: Path, outdated: Path, work: Path) -> bool:
-    latent, video = outdated / "latents" / file.name, outdated / file.source_file.relative_to(root)
-    if not video.exists() or not file.is_current(load_tensors(latent)):
-        return False
-    if not filecmp.cmp(video, file.source_file, shallow=False):
-        return False
-    with atomic_file(work / file.name) as temporary:
-        shutil.copyfile(latent, temporary)
-    return True
+# %% ../../../nbs/lib/stages/latents/update.ipynb #8ca4b4f2
+def _take_over(files: Sequence[LatentFile], root: Path, outdated: Path, work: Path) -> list[LatentFile]:
+    "Copy the latents that still hold from the outdated dataset into the work folder. Returns the other files."
+    still_missing = []
+    for file in files:
+        latent = outdated / "latents" / file.name
+        video = outdated / file.source_file.relative_to(root)
+        is_current = video.exists() and file.is_current(load_tensors(latent))
+        if is_current and filecmp.cmp(video, file.source_file, shallow=False):
+            with atomic_file(work / file.name) as temporary:
+                shutil.copyfile(latent, temporary)
+        else:
+            still_missing.append(file)
+    return still_missing
 
-# %% ../../../nbs/lib/stages/latents/update.ipynb #7e8b71d0
+# %% ../../../nbs/lib/stages/latents/update.ipynb #ee01a69b
 def _place_empty_embedding(latents: Collection, new: Path, path: Path) -> str:
-    "Returns its digest."
+    "Copy the `new` file to `path`. Returns its digest."
     own = digest(new.read_bytes())
     expendable = own, latents.earlier.get("outcome", {}).get(EMPTY_EMBEDDING)
     if path.exists() and digest(path.read_bytes()) not in expendable:
@@ -79,45 +90,57 @@ def _place_empty_embedding(latents: Collection, new: Path, path: Path) -> str:
         shutil.copyfile(new, temporary)
     return own
 
-# %% ../../../nbs/lib/stages/latents/update.ipynb #0898b7cd
-def update_latents(
-    latents: Collection,
-    plan: LatentPlan,
-    write: Callable[..., None],
-    discarded: set[int],
-    outdated: Path | None,
-    overwrite: bool,
-    context: Context,
-) -> int:
-    "Encode what is missing with `write`, and publish it. Returns how many files were encoded."
-    work, empty = latents.work, plan.root / EMPTY_EMBEDDING
-    _require_other_cameras_alike(plan.files)
-    states = parallel_map(
-        lambda file: _state(file, work, overwrite),
-        plan.files,
-        workers=context.num_workers,
-        label="Looking",
-        unit="files",
+# %% ../../../nbs/lib/stages/latents/update.ipynb #fec834c1
+def _clear_away(latents: Collection, discarded: set[int]) -> list[str]:
+    "Move the latents of discarded episodes aside. Returns the files that a killed run left half written."
+    half_written = []
+    for name in latents.published(_LATENT_NAME.fullmatch):
+        found = _LATENT_NAME.fullmatch(name)
+        if not found:
+            half_written.append(name)
+        elif int(found[1]) in discarded:
+            latents.aside.move(latents.folder / name, name)
+    return half_written
+
+# %% ../../../nbs/lib/stages/latents/update.ipynb #d1c1dc91
+def _encode_into(work: Path, files: Sequence[LatentFile], request: LatentRequest, context: Context) -> None:
+    write: Callable[..., None] = write_latents_on_workers if context.executor else write_latents
+    write(
+        [replace(file, path=work / file.name) for file in files],
+        models=request.models,
+        empty_path=work / EMPTY_EMBEDDING,
+        device=request.device,
+        batch_memory_gb=request.batch_memory_gb,
+        context=context,
     )
+
+# %% ../../../nbs/lib/stages/latents/update.ipynb #c4aa9ea5
+def update_latents(
+    latents: Collection, plan: LatentPlan, request: LatentRequest, outdated: Path | None, context: Context
+) -> int:
+    "Encode what is missing, and publish it. Returns how many files were encoded."
+    work = latents.work
+    _require_other_cameras_alike(plan.files)
+    state_of = partial(_state, work=work, overwrite=request.overwrite)
+    states = parallel_map(state_of, plan.files, workers=context.num_workers, label="Looking", unit="files")
     unused = [path for path in plan.unused if path.exists()]
-    if unused and not overwrite:
+    if unused and not request.overwrite:
         _refuse(unused[0], "another stride")
     new = [file for file, state in zip(plan.files, states, strict=True) if state != "published"]
     missing = [file for file, state in zip(plan.files, states, strict=True) if state == "missing"]
     if outdated:
-        missing = [file for file in missing if not _take_over(file, plan.root, outdated, work)]
+        missing = _take_over(missing, plan.root, outdated, work)
+
     outcome = dict(latents.earlier.get("outcome", {}))
-    if new or load_tensors(empty) is None:
-        write([replace(file, path=work / file.name) for file in missing], empty_path=work / EMPTY_EMBEDDING)
-        outcome[EMPTY_EMBEDDING] = _place_empty_embedding(latents, work / EMPTY_EMBEDDING, empty)
+    empty_path = plan.root / EMPTY_EMBEDDING
+    if new or load_tensors(empty_path) is None:
+        _encode_into(work, missing, request, context)
+        outcome[EMPTY_EMBEDDING] = _place_empty_embedding(latents, work / EMPTY_EMBEDDING, empty_path)
+
     remove_temporaries([*plan.root.glob(".*"), *plan.root.glob("meta/.*")])
     obsolete = [path.relative_to(latents.folder).as_posix() for path in unused]
-    for name in latents.published(_LATENT_NAME.fullmatch):
-        found = _LATENT_NAME.fullmatch(name)
-        if not found:  # a killed run left it half written
-            obsolete.append(name)
-        elif int(found[1]) in discarded:
-            latents.aside.move(latents.folder / name, name)
+    discarded = {request.dataset[position].episode_index for position in request.left_out}
+    obsolete += _clear_away(latents, discarded)
     stopped_cameras = {path.name for path in work.glob("chunk-*/*")} - {file.camera for file in plan.files}
     latents.publish([file.name for file in new], obsolete, outcome, keep_work=bool(stopped_cameras))
     return len(missing)

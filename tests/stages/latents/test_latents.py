@@ -1,6 +1,8 @@
 import html
 import shutil
+import warnings
 
+import diffusers
 import numpy as np
 import pytest
 import safetensors.torch
@@ -244,6 +246,19 @@ def test_a_clip_too_long_for_memory_is_encoded_in_pieces(tmp_path, encode, monke
     [pieced] = encode(numbered_dataset(tmp_path / "b", [100])).files
     assert sum(sizes) == 33 and max(sizes) <= frames_in_memory + 1
     assert torch.equal(torch.load(pieced.path)["latent"], torch.load(whole.path)["latent"])
+
+
+def test_a_successful_run_writes_nothing_to_stderr(tmp_path, capfd, caplog, monkeypatch):
+    for library in (diffusers, transformers):  # their own handlers hold the stderr of an earlier test
+        monkeypatch.setattr(library.utils.logging.get_logger(), "propagate", True)
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always", UserWarning)
+        warnings.simplefilter("always", FutureWarning)
+        result = rb.encode_latents(numbered_dataset(tmp_path / "in"), model=tiny_wan(tmp_path / "wan"), size=32)
+        result.reconstructions()
+    shown = [str(one.message) for one in warned if issubclass(one.category, UserWarning | FutureWarning)]
+    assert (capfd.readouterr().err, caplog.messages, shown) == ("", [], [])
+    assert all(library.utils.logging.is_progress_bar_enabled() for library in (diffusers, transformers))
 
 
 def test_random_weights_never_stand_in(tmp_path, encode, model):
