@@ -26,7 +26,7 @@ from ..core.storage import read_jsonl, reading, walk_files, write_jsonl
 from ..data.columns import BOOKKEEPING, from_numpy
 from ..data.dataset import Dataset, stored_dataset
 from ..data.recording import Origin, Recording
-from .array_values import SortedValues, task_of_each_frame
+from .array_values import EpisodeValues, task_of_each_frame
 from ..media.cameras import FrameSource, Size, VideoClip, resized
 from ..media.ranges import Array, Ranges, expand, pick
 
@@ -57,13 +57,19 @@ class ArrayFrames(FrameSource):
 
 # %% ../../nbs/lib/formats/arrays.ipynb #e8325610
 class ArraysRecording(Recording):
+    "One episode in the temporary folder."
+
     stores_bookkeeping = ("task_index",)
 
     def __init__(self, origin: Origin, position: int, entry: dict[str, Any]) -> None:
         super().__init__(origin, position)
-        self.length, self.tasks, self.metadata = entry["length"], entry["tasks"], entry["facts"]
-        self.discarded, self.split = bool(entry["facts"].pop("discarded", False)), entry["facts"].pop("split", "train")
-        self._cameras: dict[str, str] = entry["cameras"]
+        facts = dict(entry["facts"])
+        self.length = entry["length"]
+        self.tasks = entry["tasks"]
+        self.discarded = bool(facts.pop("discarded", False))
+        self.split = facts.pop("split", "train")
+        self.metadata = facts
+        self._camera_files: dict[str, str] = entry["cameras"]
 
     def read(self, columns: Sequence[str]) -> pa.Table:
         [path] = self.files([])
@@ -71,29 +77,37 @@ class ArraysRecording(Recording):
             return pa.ipc.open_file(file).read_all().select(list(columns))
 
     def camera(self, name: str) -> FrameSource:
-        path, frames = self.files([name])[1], (range(self.length),)
+        _, path = self.files([name])
+        frames = (range(self.length),)
         if path.suffix == ".mp4":
             return VideoClip(path, frames)
         return ArrayFrames(path, frames, self.origin.features[name]["shape"])
 
     def files(self, cameras: Collection[str] | None = None) -> list[Path]:
-        names = [self._cameras[name] for name in (self._cameras if cameras is None else cameras)]
+        if cameras is None:
+            cameras = self._camera_files
+        names = [self._camera_files[camera] for camera in cameras]
         return [self.origin.root / name for name in (f"{self.position}.arrow", *names)]
 
-
+# %% ../../nbs/lib/formats/arrays.ipynb #f2eb3f47
 class ArraysOrigin(Origin):
-    name, format, is_temporary = "from_episodes", "arrays", True
+    "The temporary folder as a stored dataset."
+
+    name = "from_episodes"
+    format = "arrays"
+    is_temporary = True
     scratch: Scratch | None = None  # keeps the folder, in the process that made it
 
     def __init__(self, root: Path) -> None:
         super().__init__(root, [root / _CONTENTS], (root,))
         head, *entries = read_jsonl(root / _CONTENTS)
-        self.fps, self.features = head["fps"], head["features"] | BOOKKEEPING
+        self.fps = head["fps"]
+        self.features = head["features"] | BOOKKEEPING
         self.recordings = [ArraysRecording(self, position, entry) for position, entry in enumerate(entries)]
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        "Of the first episode, as for a recording. The ends of each file stand for it."
+        "A digest of the first episode: of the first and the last megabyte of each of its files."
         content = hashlib.sha256()
         for path in sorted(self.root.glob("0[.-]*")):
             with open(path, "rb") as file:
@@ -105,42 +119,47 @@ class ArraysOrigin(Origin):
     def own_files(self) -> set[str]:
         return set(walk_files(self.root))
 
-# %% ../../nbs/lib/formats/arrays.ipynb #f2eb3f47
+# %% ../../nbs/lib/formats/arrays.ipynb #8aadb982
 @contextmanager
-def _naming(position: int, key: object) -> Iterator[None]:
+def _naming_key(position: int, key: object) -> Iterator[None]:
     try:
         yield
     except ParameterError as error:
         raise ParameterError(f"Episode {position}, key {key!r}: {error}") from None
 
 
-def _sorted(position: int, episode: Any, fps: float) -> SortedValues:
+def _episode_values(position: int, episode: Any, fps: float) -> EpisodeValues:
     if not isinstance(episode, Mapping):
         raise ParameterError(f"Episode {position} is a {type(episode).__name__}, not a dictionary of arrays.")
-    values = SortedValues(fps)
-    for key in (key for key in episode if key != "task"):
-        with _naming(position, key):
-            values.add(key, episode[key])
+    values = EpisodeValues(fps)
+    for key in episode:
+        if key != "task":
+            with _naming_key(position, key):
+                values.add(key, episode[key])
     if not values.features:
         raise ParameterError(f"Episode {position} has no frames: none of its keys {list(episode)} holds an array.")
     return values
 
-
-def _kinds(values: SortedValues) -> dict[str, str]:
+# %% ../../nbs/lib/formats/arrays.ipynb #c7e9d86e
+def _kinds_in_words(values: EpisodeValues) -> dict[str, str]:
     kinds = dict.fromkeys(values.facts, "a single value")
     for name, feature in values.features.items():
-        dtype = getattr(values.cameras[name], "dtype", "uint8") if name in values.cameras else feature["dtype"]
+        dtype = feature["dtype"]
+        if name in values.cameras:
+            camera = values.cameras[name]
+            dtype = "uint8" if isinstance(camera, Path) else camera.dtype
         kinds[name] = f"{dtype} {feature['shape']}"
     return kinds
 
 
 def _require_alike(position: int, kinds: Mapping[str, str], first: Mapping[str, str]) -> None:
     for key in {**first, **kinds}:
-        here, there = kinds.get(key, "missing"), first.get(key, "missing")
+        here = kinds.get(key, "missing")
+        there = first.get(key, "missing")
         if here != there:
             raise ParameterError(f"Episode {position}, key {key!r}: it is {here} here, but {there} in episode 0.")
 
-# %% ../../nbs/lib/formats/arrays.ipynb #8aadb982
+# %% ../../nbs/lib/formats/arrays.ipynb #95b52594
 @contextmanager
 def _saving_in(folder: Path) -> Iterator[None]:
     try:
@@ -149,7 +168,8 @@ def _saving_in(folder: Path) -> Iterator[None]:
         raise OutputError(f"Cannot write to the cache {folder}: {error}. Choose another cache_dir.") from None
 
 
-def _saved(root: Path, position: int, values: SortedValues, row_tasks: Sequence[str]) -> dict[str, Any]:
+def _save_episode(root: Path, position: int, values: EpisodeValues, row_tasks: Sequence[str]) -> dict[str, Any]:
+    "Write an episode's files. Returns its line for the list of contents."
     numbers = {text: number for number, text in enumerate(dict.fromkeys(row_tasks))}
     columns = values.columns | {"task_index": np.array([numbers[text] for text in row_tasks], np.int64)}
     table = pa.table({name: from_numpy(column) for name, column in columns.items()})
@@ -165,44 +185,58 @@ def _saved(root: Path, position: int, values: SortedValues, row_tasks: Sequence[
             np.ascontiguousarray(camera).tofile(root / files[name])
     return {"length": values.length, "tasks": list(numbers), "facts": values.facts, "cameras": files}
 
-
-def _spool(root: Path, episodes: Iterable[Any], fps: float, task: str | None) -> None:
-    lines, first = list[dict[str, Any]](), dict[str, str]()
+# %% ../../nbs/lib/formats/arrays.ipynb #d768a7d5
+def _save_episodes(root: Path, episodes: Iterable[Any], fps: float, task: str | None) -> None:
+    lines: list[dict[str, Any]] = []
+    first_kinds: dict[str, str] = {}
     for position, episode in enumerate(episodes):
-        values = _sorted(position, episode, fps)
+        values = _episode_values(position, episode, fps)
         if position == 0:
-            lines, first = [{"fps": fps, "features": values.features}], _kinds(values)
-        _require_alike(position, _kinds(values), first)
-        with _naming(position, "task"):
+            lines.append({"fps": fps, "features": values.features})
+            first_kinds = _kinds_in_words(values)
+        _require_alike(position, _kinds_in_words(values), first_kinds)
+        with _naming_key(position, "task"):
             row_tasks = task_of_each_frame(episode.get("task", task), values.length)
         with _saving_in(root):
-            lines.append(_saved(root, position, values, row_tasks))
+            lines.append(_save_episode(root, position, values, row_tasks))
     if not lines:
         raise ParameterError("from_episodes got no episode. A generator can be read only once.")
     with _saving_in(root):
         write_jsonl(root / _CONTENTS, lines)
 
-# %% ../../nbs/lib/formats/arrays.ipynb #c7e9d86e
+# %% ../../nbs/lib/formats/arrays.ipynb #1870985c
 @checked
 def from_episodes(
     episodes: Any, fps: float, task: str | None = None, *, cache_dir: PathParameter | None = None
 ) -> Dataset:
-    """A dataset from a list or a generator of dictionaries, one for each episode, recorded at `fps`.
+    """Make a dataset from your own arrays and video files.
 
-    A value is an array with a row per frame, frames (uint8 `[n, H, W, 3]`, or depth `[n, H, W, 1]`), the path of an
-    MP4 video, or a single fact such as `"success": True`. `"task"` is one text, or one for each frame; `task` stands
-    for episodes without one. The data waits in `cache_dir` for as long as the dataset is in use.
+    Each episode is a dictionary. A value is an array with a row per frame, a camera's frames (uint8 `[n, H, W, 3]`,
+    or depth `[n, H, W, 1]`), the path of an MP4 video, or a single fact such as `"success": True`. The key `"task"`
+    holds one text, or one for each frame.
 
-    >>> rb.from_episodes([{"action": actions, "top": frames}], fps=30, task="pick up the cube")
+    Args:
+        episodes: A list or a generator of dictionaries. All must have the same keys, types and shapes.
+        fps: The rate at which the frames were recorded.
+        task: The task of the episodes that have no "task" key.
+        cache_dir: Where the data is kept, uncompressed, for as long as the dataset is in use. The default is robonb's
+            cache.
+
+    Returns:
+        A dataset that can be shown, edited and written. It has no folder of its own, so write it to keep it.
+
+    Example:
+        >>> rb.from_episodes([{"action": actions, "top": frames}], fps=30, task="pick up the cube")
     """
     if isinstance(episodes, Mapping | str) or not isinstance(episodes, Iterable):
         raise ParameterError("Give a list or a generator of dictionaries, as in rb.from_episodes([episode], fps=30).")
     if not 0 < fps < np.inf:
         raise ParameterError(f"fps must be above 0, not {fps}.")
-    with _saving_in(cache := cache_folder(cache_dir)):
+    cache = cache_folder(cache_dir)
+    with _saving_in(cache):
         scratch = Scratch(cache / "from_episodes")
     try:
-        _spool(scratch.path, episodes, int(fps) if fps.is_integer() else fps, task)
+        _save_episodes(scratch.path, episodes, int(fps) if fps.is_integer() else fps, task)
     except BaseException:
         scratch.remove()
         raise

@@ -9,12 +9,13 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import STALE_METADATA, DamagedError, Note
 from ..core.storage import inside
-from ..data.columns import Features, dimension_names, is_numeric
+from ..data.columns import Feature, dimension_names, is_numeric
 from ..data.dataset import Dataset
 from ..data.edits.base import Change
 from ..data.edits.columns import Cast
@@ -27,45 +28,62 @@ _EPISODE_NUMBERS = re.compile(r"(.*_)?(episodes|episode_(indices|indexes|ids|idx
 # %% ../../nbs/lib/formats/carried.ipynb #8825135d
 def keeps_its_frames(origin: Origin, episodes: Sequence[Episode]) -> bool:
     "Whether some episodes begin with all of a stored dataset's, under their own numbers and with their pictures."
-    leading = episodes[: len(origin.recordings)]
-    return len(leading) == len(origin.recordings) and all(
-        one.recording.origin is origin and one.episode_index == at and not one.changed() & (Change.ROWS | Change.PIXELS)
-        for at, one in enumerate(leading)
-    )
+    count = len(origin.recordings)
+    if len(episodes) < count:
+        return False
+    for position, episode in enumerate(islice(episodes, count)):
+        if episode.recording.origin is not origin or episode.episode_index != position:
+            return False
+        if episode.changed() & (Change.ROWS | Change.PIXELS):
+            return False
+    return True
 
 # %% ../../nbs/lib/formats/carried.ipynb #8893a06a
+def _changes_only_facts(episode: Episode) -> bool:
+    return all(isinstance(edit, Cast) or edit.changes in Change.FACTS for edit in episode.edits)
+
+
 def is_intact(origin: Origin, episodes: Sequence[Episode]) -> bool:
-    "Whether they also change nothing else that a file about those episodes could depend on."
-    edits = (edit for episode in episodes[: len(origin.recordings)] for edit in episode.edits)
-    return keeps_its_frames(origin, episodes) and all(
-        isinstance(edit, Cast) or edit.changes in Change.FACTS for edit in edits
-    )
+    "Whether some episodes keep a stored dataset's frames, and all else that a file about them could depend on."
+    return keeps_its_frames(origin, episodes) and all(map(_changes_only_facts, episodes[: len(origin.recordings)]))
 
-# %% ../../nbs/lib/formats/carried.ipynb #64735e4c
+# %% ../../nbs/lib/formats/carried.ipynb #61c6be4e
 def _is_episode_list(key: str, value: Any) -> bool:
-    return bool(_EPISODE_NUMBERS.fullmatch(key)) and isinstance(value, list) and all(type(one) is int for one in value)
+    if not _EPISODE_NUMBERS.fullmatch(key):
+        return False
+    return isinstance(value, list) and all(type(number) is int for number in value)
 
 
-def _renumbered(key: str, episodes: Sequence[Episode]) -> list[int]:
-    stored = {origin: origin.stored_info.get(key) for origin in {episode.recording.origin for episode in episodes}}
-    listed = {origin: set(value or []) if _is_episode_list(key, value) else set() for origin, value in stored.items()}
+def _new_numbers(key: str, episodes: Sequence[Episode]) -> list[int]:
+    "The positions of the episodes that their own input lists under `key`."
+    listed: dict[Origin, set[int]] = {}
+    for origin in {episode.recording.origin for episode in episodes}:
+        value = origin.stored_info.get(key, [])
+        listed[origin] = set(value) if _is_episode_list(key, value) else set()
     return [at for at, episode in enumerate(episodes) if episode.episode_index in listed[episode.recording.origin]]
 
+# %% ../../nbs/lib/formats/carried.ipynb #6d6f17e6
+def _is_episode_table(key: str, value: Any) -> bool:
+    if "episode" not in key.lower():
+        return False
+    if isinstance(value, Mapping):
+        return any(str(inner).isdecimal() for inner in value)
+    return isinstance(value, list) and bool(value)
 
-def _without_episode_tables(value: Any, path: str, gone: list[str]) -> Any:
-    if not isinstance(value, Mapping):
-        return value
+
+def _without_episode_tables(entries: Mapping[str, Any], removed: list[str], prefix: str = "") -> dict[str, Any]:
+    "The other entries. The keys that are left out are added to `removed`."
     kept = {}
-    for key, item in value.items():
-        keys = list(item) if isinstance(item, Mapping) else []
-        is_table = isinstance(item, list) or any(str(one).isdecimal() for one in keys)
-        if "episode" in key.lower() and is_table and item:
-            gone.append(f"{path}{key}")
+    for key, value in entries.items():
+        if _is_episode_table(key, value):
+            removed.append(f"{prefix}{key}")
+        elif isinstance(value, Mapping):
+            kept[key] = _without_episode_tables(value, removed, f"{prefix}{key}.")
         else:
-            kept[key] = _without_episode_tables(item, f"{path}{key}.", gone)
+            kept[key] = value
     return kept
 
-# %% ../../nbs/lib/formats/carried.ipynb #c0ce5a46
+# %% ../../nbs/lib/formats/carried.ipynb #3687e675
 def fits_a_file(root: Path, template: str) -> bool:
     "Whether a path template of info.json names any file that is there."
     with suppress(DamagedError, ValueError):
@@ -73,49 +91,54 @@ def fits_a_file(root: Path, template: str) -> bool:
         return any(root.glob(str(pattern.relative_to(root))))
     return False
 
+# %% ../../nbs/lib/formats/carried.ipynb #c5c44682
+def _has_wrong_names(feature: Feature) -> bool:
+    is_vector = is_numeric(feature) and len(feature["shape"]) == 1
+    return is_vector and len(dimension_names(feature)) not in (0, 1, math.prod(feature["shape"]))
 
-def _with_fitting_names(features: Features, gone: list[str]) -> Features:
-    "One name for a whole column is a label. Several names must be one for each joint."
-    fitting = dict(features)
-    for name, feature in features.items():
-        is_vector = is_numeric(feature) and len(feature["shape"]) == 1
-        if is_vector and len(dimension_names(feature)) not in (0, 1, math.prod(feature["shape"])):
-            fitting[name] = {**feature, "names": None}
-            gone.append(name)
-    return fitting
-
-# %% ../../nbs/lib/formats/carried.ipynb #54192f0e
-def carried_over(dataset: Dataset, episodes: Sequence[Episode], with_files: bool) -> Dataset:
-    "The dataset with a description that holds for these episodes of it. A format `with_files` carries other files too."
+# %% ../../nbs/lib/formats/carried.ipynb #7f6bfac1
+def _carried_info(dataset: Dataset, episodes: Sequence[Episode], with_files: bool) -> tuple[dict[str, Any], list[str]]:
+    "The entries that hold for these episodes, and the keys of those that do not."
     first = dataset.origins[0]
     same_frames = len(episodes) == len(first.recordings) and keeps_its_frames(first, episodes)
-    stored = [origin.stored_info for origin in dataset.origins]
-    info, stale, misnamed = {}, list[str](), list[str]()
+    keeps_files = with_files and same_frames and all(map(_changes_only_facts, episodes))
+    info: dict[str, Any] = {}
+    stale: list[str] = []
     for key, value in dataset.info.items():
         if key == _DISCARDED:
             continue
+        is_stored = any(key in origin.stored_info and origin.stored_info[key] == value for origin in dataset.origins)
         is_template = key.endswith("_path") and isinstance(value, str) and "{" in value
-        if not any(key in one and one[key] == value for one in stored):  # the user's own, from with_info
+        if not is_stored:  # the user's own, from with_info
             info[key] = value
         elif is_template:
-            if with_files and same_frames and is_intact(first, episodes) and fits_a_file(first.root, value):
+            if keeps_files and fits_a_file(first.root, value):
                 info[key] = value
             else:
                 stale.append(key)
         elif same_frames:
             info[key] = value
         elif _is_episode_list(key, value):
-            info[key] = _renumbered(key, episodes)
+            info[key] = _new_numbers(key, episodes)
         else:
-            info |= _without_episode_tables({key: value}, "", stale)
+            info |= _without_episode_tables({key: value}, stale)
     discarded = [at for at, episode in enumerate(episodes) if episode.discarded]
     if discarded or _DISCARDED in dataset.info:
         info[_DISCARDED] = discarded
+    return info, stale
+
+# %% ../../nbs/lib/formats/carried.ipynb #f305474f
+def carried_over(dataset: Dataset, episodes: Sequence[Episode], with_files: bool) -> Dataset:
+    "The dataset with a description that holds for these episodes of it. A format `with_files` carries other files too."
+    info, stale = _carried_info(dataset, episodes, with_files)
+    notes = [Note(STALE_METADATA, "Entries of info.json that no longer hold are left out", key) for key in stale]
     modality = dataset.modality
     if modality and "mask_path" in stale:
         modality = {section: entries for section, entries in modality.items() if section != "mask"}
-    features = _with_fitting_names(dataset.features, misnamed)
-    notes = [Note(STALE_METADATA, "Entries of info.json that no longer hold are left out", key) for key in stale]
-    notes += [Note(STALE_METADATA, "Joint names that do not fit their column are left out", name) for name in misnamed]
+    features = dict(dataset.features)
+    for name, feature in dataset.features.items():
+        if _has_wrong_names(feature):
+            features[name] = {**feature, "names": None}
+            notes.append(Note(STALE_METADATA, "Joint names that do not fit their column are left out", name))
     description = replace(dataset.description, features=features, info=info, modality=modality)
     return replace(dataset, description=description, notes=[*dataset.notes, *notes])

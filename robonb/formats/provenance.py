@@ -26,7 +26,7 @@ def off_grid(episode: Episode, table: pa.Table) -> list[float] | None:
         return None
     return [float(str(time)) for time in recorded]  # float32's shortest spelling
 
-
+# %% ../../nbs/lib/formats/provenance.ipynb #0bea126e
 def provenance_line(
     number: int, episode: Episode, timestamps: list[float] | None, in_place: bool = False
 ) -> dict[str, Any]:
@@ -35,22 +35,25 @@ def provenance_line(
     steps = [edit.step for edit in episode.edits if isinstance(edit, Resample)]
     stride = int(math.prod(step for step in steps if step.denominator == 1))
     optional = {
-        "stride": stride > 1 and stride,
+        "stride": stride if stride > 1 else None,
         "edits": [edit.call for edit in episode.edits if edit.call],
         "timestamps": timestamps,
         "in_place": in_place,
         "earlier": episode.recording.history(),
     }
-    return {
+    line = {
         "episode_index": number,
         "source": origin.name,
         "source_fingerprint": origin.fingerprint,
         "source_episode": episode.episode_index,
         "frames": [[run.start, run.stop] for run in runs(episode.rows, stride)],
-        **{key: value for key, value in optional.items() if value},
     }
+    return line | {key: value for key, value in optional.items() if value}
 
-# %% ../../nbs/lib/formats/provenance.ipynb #0bea126e
+# %% ../../nbs/lib/formats/provenance.ipynb #e2a5099f
 def history_of(line: dict[str, Any]) -> list[dict[str, Any]]:
     "The steps that a line records, newest first."
-    return [{key: value for key, value in line.items() if key != "earlier"}, *line.get("earlier", [])] if line else []
+    if not line:
+        return []
+    newest = {key: value for key, value in line.items() if key != "earlier"}
+    return [newest, *line.get("earlier", [])]

@@ -16,7 +16,7 @@ from ..core.extras import naming_extras
 from .lerobot import layout
 from .rlds import folders
 
-# %% ../../nbs/lib/formats/registry.ipynb #d0449ad7
+# %% ../../nbs/lib/formats/registry.ipynb #ffb5009a
 @dataclass(frozen=True, eq=False)
 class Format:
     "One way of storing episodes."
@@ -33,6 +33,7 @@ class Format:
     rewrites_in_place: bool = False
     subfolder: str = ""  # under the dataset's name, where a default output goes
     everything: Mapping[str, Any] = field(default_factory=dict)  # the options that open all of a dataset
+    swapped_colours: Callable[[Any], tuple[str, ...]] = lambda origin: ()  # the encodings that are read as BGR
 
 
 def loaded(name: str) -> Any:
@@ -40,7 +41,7 @@ def loaded(name: str) -> Any:
     with naming_extras():
         return pkgutil.resolve_name(name)
 
-# %% ../../nbs/lib/formats/registry.ipynb #ffb5009a
+# %% ../../nbs/lib/formats/registry.ipynb #f271ddd0
 LEROBOT = Format(
     title="LeRobot",
     marker=layout.INFO,
@@ -64,10 +65,11 @@ RLDS = Format(
     is_own_copy=lambda root: (root / folders.PROVENANCE).exists(),
     subfolder="1.0.0",
     everything={"split": "all"},
+    swapped_colours=lambda origin: origin.bgr_in,
 )
 FORMATS = [LEROBOT, RLDS]
 
-# %% ../../nbs/lib/formats/registry.ipynb #f271ddd0
+# %% ../../nbs/lib/formats/registry.ipynb #24f24416
 def find_dataset(folder: Path) -> tuple[Format, Path] | None:
     "The format and the root of the dataset at a folder, if there is one."
     for format in FORMATS:
@@ -77,24 +79,32 @@ def find_dataset(folder: Path) -> tuple[Format, Path] | None:
 
 
 def dataset_at(folder: Path) -> tuple[Format, Path]:
-    "The same, for a folder that must hold one."
+    "The format and the root of the dataset at a folder that must hold one."
     if found := find_dataset(folder):
         return found
+    if not folder.exists():
+        raise ParameterError(f"{folder} does not exist.")
     if not folder.is_dir():
-        raise ParameterError(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}.")
+        raise ParameterError(f"{folder} is not a folder.")
     below = sorted(inner.name for inner in folder.glob("[!.]*/") if find_dataset(inner))
     hint = f"; datasets inside it: {abbreviate(below)}" if below else ""
     markers = " nor ".join(f"{format.title}'s {format.marker}" for format in FORMATS)
     raise DamagedError("not-a-dataset", folder, f"it has neither {markers}{hint}")
 
-# %% ../../nbs/lib/formats/registry.ipynb #24f24416
+# %% ../../nbs/lib/formats/registry.ipynb #42e4a604
 def format_of(version: str) -> Format | None:
-    return next((format for format in FORMATS if version in format.versions), None)
+    "The format that reads a version. A dataset made from arrays has none."
+    for format in FORMATS:
+        if version in format.versions:
+            return format
+    return None
 
 
 def output_format(name: str | float | None, default: str = "v2.1") -> str:
     "A version that can be written. `2.1`, `3` and `V3.0` are understood, since that is how they get typed."
-    written_as = {read: written for format in FORMATS for read, written in format.versions.items() if written}
+    written_as: dict[str, str] = {}
+    for format in FORMATS:
+        written_as |= {read: written for read, written in format.versions.items() if written}
     if name is None:
         return written_as.get(default, "v2.1")
     typed = str(name).strip().lower()

@@ -25,7 +25,7 @@ class Skipped:
     episode: Episode
     error: DamagedError
 
-# %% ../../nbs/lib/formats/write_result.ipynb #ca35921a
+# %% ../../nbs/lib/formats/write_result.ipynb #8bf01ea2
 @dataclass(frozen=True, repr=False)
 class WriteResult:
     "What `write_dataset` did, or in a dry run would do. It can stand for the output's path."
@@ -43,23 +43,28 @@ class WriteResult:
 
     @property
     def dry_run(self) -> bool:
+        "Whether nothing was really written."
         return self.reencoded_frames is None
 
     @property
     def notes(self) -> list[str]:
-        "Everything that was skipped, read around or left out, a line each."
-        aside = [f"Files of the replaced folder that may still be wanted are in {self.removed_path}"] * bool(
-            self.removed_path
-        )
-        return [*(f"Skipped {one.error}" for one in self.skipped), *summarise(self.remarks), *aside]
+        "A line for everything that was skipped, corrected while reading, or left out."
+        lines = [f"Skipped {skipped.error}" for skipped in self.skipped]
+        lines += summarise(self.remarks)
+        if self.removed_path:
+            lines.append(f"Files of the replaced folder that may still be wanted are in {self.removed_path}")
+        return lines
 
     @property
     def headline(self) -> str:
-        verb, frames = "Would write" if self.dry_run else "Wrote", sum(map(len, self.episodes))
+        "One sentence that says how much was written, in which format, and where."
+        verb = "Would write" if self.dry_run else "Wrote"
+        frames = sum(len(episode) for episode in self.episodes)
         size = f"{counted(len(self.episodes), 'episode')} ({counted(frames, 'frame')})"
         title = written_format(self.format).title
-        version = "" if self.format == title.lower() else f" {self.format}"
-        return f"{verb} {size} as {title}{version} to {self.path}"
+        if self.format != title.lower():
+            title += f" {self.format}"
+        return f"{verb} {size} as {title} to {self.path}"
 
     def __repr__(self) -> str:
         return "\n".join([self.headline, *(f"- {note}" for note in self.notes)])

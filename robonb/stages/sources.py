@@ -18,6 +18,7 @@ from ..data.episode import Episode
 from ..data.recording import Origin
 from ..formats.io import as_dataset
 from ..formats.lerobot.layout import EPISODE_STATS, EPISODES_JSONL, STATS
+from ..formats.registry import format_of
 
 # %% ../../nbs/lib/stages/sources.ipynb #32795563
 def _episode_as_dataset(given: Any) -> Any:
@@ -38,10 +39,11 @@ def _file_digest(path: Path, name: str) -> str:
             content = hashlib.file_digest(file, "sha256")
     return content.hexdigest()
 
-
+# %% ../../nbs/lib/stages/sources.ipynb #34a7c3f8
 def _stored_digests(origin: Origin) -> tuple[str, str]:
-    "Of a stored dataset's data, and of its metadata."
-    sizes, metadata = [], []
+    "A digest of a stored dataset's data, and one of its metadata."
+    sizes = []
+    metadata = []
     for name in sorted(origin.own_files() - {STATS, EPISODE_STATS}):
         path = origin.root / name
         if not name.startswith("meta/"):
@@ -49,10 +51,11 @@ def _stored_digests(origin: Origin) -> tuple[str, str]:
         is_metadata = name.startswith("meta/") or name.endswith((".json", ".jsonl"))
         if is_metadata and file_size(path) is not None:
             metadata.append((name, _file_digest(path, name)))
-    swapped_colours = getattr(origin, "bgr_in", ())  # it is given on opening, so no file shows it
+    format = format_of(origin.format)
+    swapped_colours = format.swapped_colours(origin) if format else ()  # chosen on opening, so no file shows it
     return digest(origin.fingerprint, sizes), digest(metadata, swapped_colours)
 
-# %% ../../nbs/lib/stages/sources.ipynb #34a7c3f8
+# %% ../../nbs/lib/stages/sources.ipynb #c432dac6
 class SourceKey(NamedTuple):
     "Digests that change when a dataset or a view does."
 
@@ -69,4 +72,5 @@ def source_key(dataset: Dataset) -> SourceKey:
         edits = [edit.key for edit in episode.edits]
         episodes.append((positions[episode.recording.origin], episode.episode_index, episode.split, edits))
     shared = json.dumps([dataset.fps, list(dataset.features), dataset.info, dataset.modality], default=str)
-    return SourceKey([data for data, _ in stored], digest([metadata for _, metadata in stored], shared, episodes))
+    stored_metadata = [metadata for _, metadata in stored]
+    return SourceKey(data=[data for data, _ in stored], metadata=digest(stored_metadata, shared, episodes))

@@ -21,8 +21,8 @@ from ...data.columns import short_name
 from ...data.dataset import Dataset
 from ...data.edits.damage import despite_damage
 from ...formats.registry import find_dataset
-from .file import Entry, read_entries
-from .methods import METHODS, is_numbers, known_tasks, require_fitting
+from .file import EditEntry, read_edit_entries
+from .methods import METHODS, as_list, is_numbers, known_tasks, require_fitting
 
 # %% ../../../nbs/lib/stages/edits/steps.ipynb #1a20a5c7
 @dataclass(frozen=True)
@@ -34,17 +34,21 @@ class Step:
     only: Sequence[str] = ()
     place: str = field(default="", repr=False)  # not part of the edit, so that a moved line is the same request
 
+# %% ../../../nbs/lib/stages/edits/steps.ipynb #b3799187
+def _example_of(method: str) -> str:
+    return f" For example: `- {method}: {METHODS[method].example}`"
+
 
 @contextmanager
 def _reported_at(place: str, method: str | None = None) -> Iterator[None]:
     try:
         yield
     except ParameterError as error:
-        reason, has_example, _ = str(error).partition(" For example: ")  # that one is in Python
-        example = f" For example: `- {method}: {METHODS[method].example}`" if has_example and method else ""
+        reason, has_example, _ = str(error).partition(" For example: ")
+        example = _example_of(method) if has_example and method else ""
         raise ParameterError(f"{place}: {reason}{example}") from None
 
-# %% ../../../nbs/lib/stages/edits/steps.ipynb #b3799187
+# %% ../../../nbs/lib/stages/edits/steps.ipynb #51e75928
 def _keywords(name: str, given: Any) -> dict[str, Any]:
     method = METHODS[name]
     _, *parameters = inspect.signature(method.call).parameters
@@ -56,56 +60,67 @@ def _keywords(name: str, given: Any) -> dict[str, Any]:
         return {parameters[0]: given}
     if "only" in given:
         raise ParameterError(f"`only` is not an argument. Put it on a line of its own, right under `{name}`.")
-    is_keyword = list(given) == parameters and (name == "relabel" or isinstance(given[parameters[0]], dict))
-    return {parameters[0]: given} if method.takes_mapping and not is_keyword else given
+    if not method.takes_mapping:
+        return given
+    [parameter] = parameters
+    names_the_parameter = list(given) == [parameter] and (name == "relabel" or isinstance(given[parameter], dict))
+    return given if names_the_parameter else {parameter: given}
+
+# %% ../../../nbs/lib/stages/edits/steps.ipynb #e5b7b3da
+def _method_name(content: Any) -> str:
+    names = [key for key in content if key != "only"] if isinstance(content, dict) else []
+    if len(names) > 1 and names[0] in METHODS and names[1] not in METHODS:
+        raise ParameterError(f"{names[1]!r:.60} is neither `only` nor indented under `{names[0]}`.")
+    refuse_unknown(names, METHODS, "method")
+    if len(names) != 1:
+        raise ParameterError("An edit is a dash and one method, as in `- rename: {cam_high: top}`.")
+    return str(names[0])
 
 
-def _only(content: Mapping[str, Any]) -> list[str]:
+def _only_names(content: Mapping[str, Any]) -> list[str]:
     if "only" not in content:
         return []
-    names = content["only"] if isinstance(content["only"], list) else [content["only"]]
+    names = as_list(content["only"])
     if not names or not all(isinstance(name, str) and name.strip() for name in names):
         raise ParameterError("`only` takes the name or the path of an input's folder as text, or a list of them.")
     return names
 
-# %% ../../../nbs/lib/stages/edits/steps.ipynb #1890597e
-def _step(entry: Entry) -> Step:
+# %% ../../../nbs/lib/stages/edits/steps.ipynb #e7d6884f
+def _step_of(entry: EditEntry) -> Step:
     content = {entry.content: None} if isinstance(entry.content, str) else entry.content
     with _reported_at(entry.place):
-        names = [key for key in content if key != "only"] if isinstance(content, dict) else []
-        if len(names) > 1 and names[0] in METHODS and names[1] not in METHODS:
-            raise ParameterError(f"{names[1]!r:.60} is neither `only` nor indented under `{names[0]}`.")
-        refuse_unknown(names, METHODS, "method")
-        if len(names) != 1:
-            raise ParameterError("An edit is a dash and one method, as in `- rename: {cam_high: top}`.")
-        [name], only = names, _only(content)
+        name = _method_name(content)
+        only = _only_names(content)
     try:
         arguments = _keywords(name, content[name])
         require_fitting(METHODS[name].call, name, None, **arguments)
         if not arguments and name != "split_at_gaps":
             raise ParameterError(f"{name} needs arguments.")
     except ParameterError as error:
-        raise ParameterError(f"{entry.place}: {error} For example: `- {name}: {METHODS[name].example}`") from None
-    return Step(name, arguments, only, entry.place)
+        raise ParameterError(f"{entry.place}: {error}{_example_of(name)}") from None
+    return Step(method=name, arguments=arguments, only=only, place=entry.place)
 
 
 def read_steps(edits: Any, context: Context) -> list[Step]:
     "The steps of a job's `edits` parameter."
-    return [_step(entry) for entry in read_entries(edits, context)]
+    return [_step_of(entry) for entry in read_edit_entries(edits, context)]
 
-# %% ../../../nbs/lib/stages/edits/steps.ipynb #7403bc57
+# %% ../../../nbs/lib/stages/edits/steps.ipynb #f654cd54
 def _is_called(view: Dataset, name: str) -> bool:
+    "Whether a name from `only` means this input."
     root = view.origins[0].root
     folders = [root] if root.name == view.name else [root, root.parent]  # RLDS lies in a version folder
-    ends_so = any(folder.as_posix().endswith(f"/{name.rstrip('/')}") for folder in folders)
-    if name == view.name or (ends_so and len(view.origins) == 1):
+    is_end_of_path = any(folder.as_posix().endswith(f"/{name.rstrip('/')}") for folder in folders)
+    if name == view.name or (is_end_of_path and len(view.origins) == 1):
         return True
     if is_url(name):
         return any(f"{as_given(origin.root)}/".startswith(f"{name.rstrip('/')}/") for origin in view.origins)
-    found = os.path.isdir(os.path.expanduser(name)) and find_dataset(local_path(name))
-    return bool(found and [origin.root for origin in view.origins] == [found[1]])
+    if not os.path.isdir(os.path.expanduser(name)):
+        return False
+    _, named_root = find_dataset(local_path(name)) or (None, None)
+    return [origin.root for origin in view.origins] == [named_root]
 
-
+# %% ../../../nbs/lib/stages/edits/steps.ipynb #b016100c
 def _named_inputs(only: Sequence[str], views: Sequence[Dataset]) -> set[int]:
     chosen = set()
     for name in only:
@@ -118,36 +133,45 @@ def _named_inputs(only: Sequence[str], views: Sequence[Dataset]) -> set[int]:
         chosen |= matches
     return chosen
 
-# %% ../../../nbs/lib/stages/edits/steps.ipynb #e5b7b3da
+# %% ../../../nbs/lib/stages/edits/steps.ipynb #5d64189a
 def _names_in(view: Dataset, step: Step) -> set[str]:
+    "The names that a step of this kind could use for an input."
     if step.method == "relabel":
         return known_tasks(view)
-    endings = {camera[at + 1 :] for camera in view.cameras for at, letter in enumerate(camera) if letter == "."}
-    return {*view.features, *endings}
+    names = set(view.features)
+    for camera in view.cameras:
+        parts = camera.split(".")
+        names.update(".".join(parts[start:]) for start in range(1, len(parts)))  # `images.top` and `top`
+    return names
 
 
 def _names_given(step: Step) -> list[str]:
+    "The columns, cameras or tasks that a step names."
     given = step.arguments.get(METHODS[step.method].naming or "")
     if step.method == "relabel":
         return [key for key in given if not is_numbers(key)] if isinstance(given, dict) else []
     if isinstance(given, str) and given.strip():
         given = [given] if step.method == "select_joints" else split_names(given)
-    is_names = isinstance(given, list | dict) and all(isinstance(name, str) for name in given)
-    return list(given or []) if is_names else []
+    if isinstance(given, list | dict) and all(isinstance(name, str) for name in given):
+        return list(given)
+    return []
 
-
-def _without(step: Step, absent: set[str]) -> Mapping[str, Any] | None:
+# %% ../../../nbs/lib/stages/edits/steps.ipynb #6786fd08
+def _arguments_without(step: Step, absent: set[str]) -> Mapping[str, Any] | None:
     "The arguments for an input that lacks some of the names; None if nothing is left to do there."
     naming = METHODS[step.method].naming
     if not absent or naming is None:
         return step.arguments
     given = step.arguments[naming]
-    left: Any = [name for name in _names_given(step) if name not in absent]
     if isinstance(given, dict):
-        left = {key: value for key, value in given.items() if key not in absent}
-    return {**step.arguments, naming: left} if left and step.method != "with_column" else None
+        left: Any = {key: value for key, value in given.items() if key not in absent}
+    else:
+        left = [name for name in _names_given(step) if name not in absent]
+    if not left or step.method == "with_column":  # a difference needs both of its columns
+        return None
+    return {**step.arguments, naming: left}
 
-# %% ../../../nbs/lib/stages/edits/steps.ipynb #0361cb64
+# %% ../../../nbs/lib/stages/edits/steps.ipynb #6adfd2a9
 def _arguments_by_input(step: Step, views: Sequence[Dataset]) -> list[Mapping[str, Any] | None]:
     if step.only:
         chosen = _named_inputs(step.only, views)
@@ -159,20 +183,23 @@ def _arguments_by_input(step: Step, views: Sequence[Dataset]) -> list[Mapping[st
     if step.method == "relabel":
         refuse_unknown(names, sorted(set().union(*known)), "task")
     unknown = [name for name in names if not any(name in own for own in known)]
-    choices = [short_name(name) if name in view.cameras else name for view in views for name in view.features]
+    choices = []
+    for view in views:
+        choices += [short_name(name) if name in view.cameras else name for name in view.features]
     refuse_unknown(unknown, choices, "column or camera")
-    arguments = [_without(step, set(names) - own) for own in known]
+    arguments = [_arguments_without(step, set(names) - own) for own in known]
     if not any(arguments):
         raise ParameterError(f"No input has all of {', '.join(names)}.")
     return arguments
 
-# %% ../../../nbs/lib/stages/edits/steps.ipynb #e7d6884f
-def _applied(step: Step, views: Sequence[Dataset]) -> list[Dataset]:
+# %% ../../../nbs/lib/stages/edits/steps.ipynb #a995b380
+def _apply_step(step: Step, views: Sequence[Dataset]) -> list[Dataset]:
     with _reported_at(step.place):
         by_input = _arguments_by_input(step, views)
     edited = []
     for view, arguments in zip(views, by_input, strict=True):
-        with _reported_at(f"{step.place}, for {view.name}" if len(views) > 1 else step.place, step.method):
+        place = f"{step.place}, for {view.name}" if len(views) > 1 else step.place
+        with _reported_at(place, step.method):
             edited.append(view if arguments is None else METHODS[step.method].call(view, **arguments))
     return edited
 
@@ -180,5 +207,5 @@ def _applied(step: Step, views: Sequence[Dataset]) -> list[Dataset]:
 def apply_steps(steps: Sequence[Step], views: Sequence[Dataset], skip_broken: bool = False) -> list[Dataset]:
     "Each input after the steps that are for it."
     for step in steps:
-        views = despite_damage(partial(_applied, step), views, skip_broken)
+        views = despite_damage(partial(_apply_step, step), views, skip_broken)
     return list(views)
