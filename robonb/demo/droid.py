@@ -42,7 +42,7 @@ def write_tfds(
     writer.close_all()
     return root
 
-# %% ../../nbs/lib/demo/droid.ipynb #052a6cfa
+# %% ../../nbs/lib/demo/droid.ipynb #1dbd6769
 def droid_features() -> Any:
     "DROID's schema."
 
@@ -62,50 +62,63 @@ def droid_features() -> Any:
     paths = dict.fromkeys(("file_path", "recording_folderpath"), tfds.features.Text())
     return tfds.features.FeaturesDict({"steps": tfds.features.Dataset(steps), "episode_metadata": paths})
 
-
+# %% ../../nbs/lib/demo/droid.ipynb #c5bf8495
 def droid_episode(
     folder: str, joints: Array, gripper: Array, texts: Sequence[str], jpegs: Callable[[int], Sequence[bytes]]
 ) -> dict[str, Any]:
     "An episode in that schema. Each action is the position of the next step, and `jpegs` gives a step's images."
+
+    def positions(step: int) -> dict[str, Array]:
+        return {
+            "joint_position": joints[step],
+            "cartesian_position": joints[step, :6] / 2,
+            "gripper_position": gripper[[step]],
+        }
+
     steps = []
-    for now in range(length := len(joints)):
-        soon, last = min(now + 1, length - 1), now == length - 1
-        state, target = (
-            {"joint_position": joints[at], "cartesian_position": joints[at, :6] / 2, "gripper_position": gripper[[at]]}
-            for at in (now, soon)
-        )
+    last_step = len(joints) - 1
+    for step in range(len(joints)):
+        state = positions(step)
+        target = positions(min(step + 1, last_step))
         speeds = {name.replace("position", "velocity"): 15 * (target[name] - state[name]) for name in state}
+        is_last = step == last_step
         steps.append(
             {
-                "observation": state | dict(zip(CAMERAS, jpegs(now), strict=True)),
+                "observation": state | dict(zip(CAMERAS, jpegs(step), strict=True)),
                 "action_dict": target | speeds,
-                "action": np.append(target["cartesian_position"], gripper[soon]),
+                "action": np.append(target["cartesian_position"], target["gripper_position"]),
                 **dict(zip(INSTRUCTIONS, texts, strict=True)),
-                **{"reward": float(last), "discount": 1.0, "is_first": now == 0, "is_last": last, "is_terminal": last},
+                "reward": float(is_last),
+                "discount": 1.0,
+                "is_first": step == 0,
+                "is_last": is_last,
+                "is_terminal": is_last,
             }
         )
     paths = {"file_path": f"{folder}/trajectory.h5", "recording_folderpath": f"{folder}/recordings/MP4"}
     return {"steps": steps, "episode_metadata": paths}
 
-# %% ../../nbs/lib/demo/droid.ipynb #f1d20de8
+# %% ../../nbs/lib/demo/droid.ipynb #432a2400
 def _demo_episode(number: int, length: int) -> dict[str, Any]:
     motion = pick_and_place(length, 300 + 25 * (number % 5))
     colour, shade = [("red", "#d1372b"), ("blue", "#2b62d1"), ("green", "#2ba84a")][number % 3]
 
     def jpegs(step: int) -> list[bytes]:
-        scene, (x, y) = draw_arm(motion, step, shade), motion.wrist[step]
+        scene = draw_arm(motion, step, shade)
+        x, y = motion.wrist[step]
         front = cv2.resize(scene[90:450], (320, 180), interpolation=cv2.INTER_AREA)
         views = front, cv2.flip(front, 1), cv2.getRectSubPix(scene, (320, 180), (x, y + 40))
         return [simplejpeg.encode_jpeg(view, 90, colorsubsampling="420") for view in views]
 
     wordings = f"Put the {colour} block in the tray", f"Move the {colour} cube to the tray", "Tidy the table"
+    # Which of the three instruction fields hold text.
     filled = [(0, 1, 2), (1,), (0, 2), (0,), (), (0,)][number % 6]
     texts = [text if at in filled else "" for at, text in enumerate(wordings)]
     folder = f"demo/lab/{'failure' if number % 4 == 3 else 'success'}/2024-01-01/{number:06d}"
     joints = motion.angles @ np.array([[0.3, 1, 0.1, 0, -0.2, -1, 0.5], [0.1, 0, -0.2, 1, 0.3, -1, 0.2]])
     return droid_episode(folder, joints, motion.grip, texts, jpegs)
 
-
+# %% ../../nbs/lib/demo/droid.ipynb #9e88b06f
 def droid_demo(
     data_dir: Path | None = None, lengths: Sequence[int] = (150, 130, 170, 110, 140, 160), name: str = "droid"
 ) -> Path:

@@ -101,23 +101,23 @@ def full_size(small, data_dir):
     import pyarrow as pa
 
     from robonb.core.storage import file_stamp
-    from robonb.formats.rlds.read.dataset import RldsOrigin
+    from robonb.formats.rlds.read.origin import RldsOrigin
     from robonb.stages.droid.steps import shard_steps
 
-    source = RldsOrigin(small / "droid/1.0.1", small / "cache", None, None, None)
-    model, root = source.stretches[0].shard, data_dir / "droid/1.0.1"
+    source = RldsOrigin(small / "droid/1.0.1", small / "cache")
+    model, root = source.shard_runs[0].shard, data_dir / "droid/1.0.1"
     root.mkdir(parents=True)
     shutil.copy(source.root / "features.json", root)
     info = json.loads((source.root / "dataset_info.json").read_text())
     info["splits"][0]["shardLengths"] = [str((DROID_EPISODES + at) // DROID_SHARDS) for at in range(DROID_SHARDS)]
     (root / "dataset_info.json").write_text(json.dumps(info))
     table, ranges = shard_steps(model), {}
-    for at, stretch in enumerate(RldsOrigin(root, data_dir / "cache", None, None, None).stretches):
-        stretch.shard.path.symlink_to(model.path)
-        part = table.slice(0, stretch.shard.count)
+    for at, run in enumerate(RldsOrigin(root, data_dir / "cache").shard_runs):
+        run.shard.path.symlink_to(model.path)
+        part = table.slice(0, run.shard.count)
         keys = [key.replace("LAB", f"L{at}") for key in part["key"].cast(pa.string()).to_pylist()]
         part = part.set_column(1, "key", pa.array(keys, pa.binary()))
-        stretch.shard.cached_table("droid", file_stamp(model.path), lambda part=part: part)
+        run.shard.cached_table("droid", file_stamp(model.path), lambda part=part: part)
         ranges |= {key: [[0, 90], [95, 200], [204, 279]] for key in keys}
     (data_dir / "ranges.json").write_text(json.dumps(ranges, indent=2))
 

@@ -213,7 +213,7 @@ def test_droid_takes_an_open_dataset_and_a_view_once_it_is_written(tmp_path):
 
 
 def test_long_loops_stop_on_request(tmp_path, wan):
-    shard = rb.open_dataset(numbered_droid(tmp_path, [3]))[0].recording.stretch.shard
+    shard = rb.open_dataset(numbered_droid(tmp_path, [3]))[0].recording.shard
     encoder = models.VideoEncoder(models.Models.of(wan), "cpu")
     frames = torch.zeros(1, 5, 32, 32, 3, dtype=torch.uint8)
     for work in (lambda: scan(shard), lambda: encoder.encode([frames]), pipeline.claimed(["a-gpu"]).__enter__):

@@ -15,14 +15,18 @@ from ...core.context import LOCAL, Context
 from ...core.remote import fetch
 from ...core.settings import cache_folder
 from ..check_codes import Defect, Inspection, collecting
-from .read.dataset import RldsOrigin, RldsRecording
 from .read.index import verify_again
+from .read.origin import RldsOrigin
+from .read.recording import RldsRecording
 
-# %% ../../../nbs/lib/formats/rlds/check.ipynb #f2f796bc
+# %% ../../../nbs/lib/formats/rlds/check.ipynb #1ef08de6
 def _value_defects(recording: RldsRecording) -> Iterator[Defect]:
-    record, episode = recording.record, recording.episode_index
-    flags = {"is_first": [0], "is_last": [record.length - 1]}
-    for leaf in (leaf for leaf in record.shard.schema.leaves.values() if leaf.storage != "image"):
+    record = recording.record
+    episode = recording.episode_index
+    flags = {"is_first": [0], "is_last": [record.length - 1]}  # the steps at which each is set
+    for leaf in record.shard.schema.leaves.values():
+        if leaf.storage == "image":
+            continue
         values = record.values(leaf)
         # Depth maps and point clouds mark what they could not measure with NaN.
         if leaf.per_step and values.dtype.kind == "f" and len(leaf.shape) < 2 and not np.isfinite(values).all():
@@ -34,13 +38,13 @@ def _value_defects(recording: RldsRecording) -> Iterator[Defect]:
     elif recording.origin.instructions and not recording.tasks:
         yield Defect("no-task", episode=episode)
 
-# %% ../../../nbs/lib/formats/rlds/check.ipynb #e54e43fa
+# %% ../../../nbs/lib/formats/rlds/check.ipynb #86ee975a
 def _inspect_shard(recordings: Sequence[RldsRecording], deep: bool) -> tuple[list[Defect], int]:
     "The defects of one shard's episodes, and the number of their steps."
     defects: list[Defect] = []
     steps = 0
     with collecting([]):  # each episode of a missing shard reports it below
-        verify_again(recordings[0].stretch.shard)
+        verify_again(recordings[0].shard)
     for recording in recordings:
         with collecting(defects, recording.episode_index):
             steps += recording.length
@@ -48,23 +52,29 @@ def _inspect_shard(recordings: Sequence[RldsRecording], deep: bool) -> tuple[lis
             for name in recording.origin.cameras:
                 with collecting(defects, recording.episode_index, name):
                     images = recording.camera(name)
-                    for _ in (images if deep else images.take(np.arange(len(images))[:1])).pictures():
+                    if not deep:
+                        images = images.take(np.arange(len(images))[:1])
+                    for _ in images.pictures():  # decoding is the check
                         pass
     return defects, steps
 
-
+# %% ../../../nbs/lib/formats/rlds/check.ipynb #d5ed0d54
 def inspect_rlds(root: Path, context: Context = LOCAL, deep: bool = False, split: str | None = None) -> Inspection:
     "Everything that is wrong with a TFDS version folder; by default with all its splits."
-    found, cache = Inspection(root, own_reader="TFDS"), cache_folder(context.cache_dir)
+    found = Inspection(root, own_reader="TFDS")
+    cache = cache_folder(context.cache_dir)
     with collecting(found.defects):
-        found.origin = origin = RldsOrigin(root, cache, split or "all", None, None)
+        found.origin = origin = RldsOrigin(root, cache, split or "all")
     if not found.origin:
         return found
-    fetch(stretch.shard.path for stretch in origin.stretches)
-    shards = [list(group) for _, group in groupby(origin.recordings, lambda recording: recording.stretch)]
+    fetch(run.shard.path for run in origin.shard_runs)
+    shards = [list(group) for _, group in groupby(origin.recordings, lambda recording: recording.shard)]
     results = context.on_workers(partial(_inspect_shard, deep=deep), shards, "Checking", "shards")
-    found.defects += [defect for defects, _ in results for defect in defects]
-    found.frames, found.rewritable = sum(steps for _, steps in results), True
+    for defects, _ in results:
+        found.defects += defects
+    found.frames = sum(steps for _, steps in results)
+    found.rewritable = True
     found.episodes = len(origin.recordings)
-    found.opening = [f"split={origin.split!r}"] * bool(split or len(origin.info.splits) > 1)
+    if split or len(origin.info.splits) > 1:
+        found.opening = [f"split={origin.split!r}"]
     return found

@@ -14,7 +14,7 @@ INFO, FEATURES, METADATA = "dataset_info.json", "features.json", "metadata.json"
 PROVENANCE = "provenance.jsonl"  # only in what robonb wrote
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
 
-# %% ../../../nbs/lib/formats/rlds/folders.ipynb #cdabb1f0
+# %% ../../../nbs/lib/formats/rlds/folders.ipynb #139600a9
 def versions(folder: Path) -> list[str]:
     "The finished versions inside a folder, from the lowest to the highest."
     found = [path.parent.name for path in folder.glob(f"*/{INFO}") if _VERSION.fullmatch(path.parent.name)]
@@ -25,9 +25,10 @@ def version_folder(folder: Path) -> Path | None:
     "The folder itself if TFDS wrote it, else its highest version, else None."
     if (folder / INFO).exists() and not (folder / "state.json").exists():  # Hugging Face uses the name too
         return folder
-    return next((folder / version for version in reversed(versions(folder))), None)
+    found = versions(folder)
+    return folder / found[-1] if found else None
 
-
+# %% ../../../nbs/lib/formats/rlds/folders.ipynb #a56d99af
 def dataset_name(root: Path) -> str:
     "What people call the dataset in a folder: the name above the version, if there is one."
     return root.parent.name if _VERSION.fullmatch(root.name) else root.name
@@ -38,11 +39,13 @@ def rlds_files(root: Path) -> set[str]:
     shards = (path.name for path in root.iterdir() if re.search(r"\.(tfrecord|array_record)-\d+(-of-\d+)?$", path.name))
     return {INFO, FEATURES, METADATA, PROVENANCE, *shards, *(path.name for path in root.glob("*.labels.txt"))}
 
-
+# %% ../../../nbs/lib/formats/rlds/folders.ipynb #22260845
 def named_dataset(data_dir: Path, name: str, version: str | None = None) -> Path:
     "The version folder of a dataset in a TFDS data folder; by default its highest version."
     if root := version_folder(data_dir / name / (version or "")):
         return root
-    held = [f"{path.name}/{found}" for path in sorted(data_dir.glob("*/")) for found in versions(path)]
+    held = []
+    for folder in sorted(data_dir.glob("*/")):
+        held += [f"{folder.name}/{found}" for found in versions(folder)]
     wanted = f"{name}/{version}" if version else name
     raise ParameterError(f"{data_dir} has no TFDS dataset {wanted}. It holds: {abbreviate(held, 10) or 'none'}.")

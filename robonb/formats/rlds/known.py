@@ -17,7 +17,7 @@ class Known:
     fps: float | None = None
     cameras: tuple[str, ...] = ()  # under `observation`
     instruction: str = "language_instruction"  # the key to try first
-    bgr_in: tuple[str, ...] = ()  # encodings
+    bgr_in: tuple[str, ...] = ()  # the image encodings in which red and blue are swapped
     most_episodes: int | None = None  # that Robometer takes
 
 
@@ -25,6 +25,7 @@ UNKNOWN = Known(instruction="")
 BGR_IN_PNG, BGR_IN_ANY = ("png",), ("png", "jpeg")
 _NATURAL, _EXTERNAL = "observation.natural_language_instruction", "_converted_externally_to_rlds"
 
+# %% ../../../nbs/lib/formats/rlds/known.ipynb #b3a9944e
 KNOWN = {
     "aloha_mobile": Known(None, ("cam_high",)),
     f"austin_buds_dataset{_EXTERNAL}": Known(20, ("image",)),
@@ -57,8 +58,11 @@ KNOWN = {
 }
 _ALSO_CALLED = {"bridge_dataset": "bridge_v2", "droid_100": "droid", "droid_101": "droid", "r2d2_faceblur": "droid"}
 
-# %% ../../../nbs/lib/formats/rlds/known.ipynb #de0e9d4c
+# %% ../../../nbs/lib/formats/rlds/known.ipynb #f6bb607f
 def known_name(root: Path, stored_name: str) -> str | None:
     "A dataset's name in `KNOWN`, going by the name in its dataset_info.json, or else by its folder."
-    names = (_ALSO_CALLED.get(name, name) for name in (stored_name, dataset_name(root).lower()))
-    return next((name for name in names if name in KNOWN), None)
+    for candidate in (stored_name, dataset_name(root).lower()):
+        name = _ALSO_CALLED.get(candidate, candidate)
+        if name in KNOWN:
+            return name
+    return None

@@ -4,7 +4,7 @@
 __all__ = ['DroidLoader']
 
 # %% ../../../nbs/lib/stages/droid/loader.ipynb #06954bc0
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -22,15 +22,16 @@ from ...media.pixel_options import MAX_SIDE
 from .batches import Batch
 from .filters import Coverage, KeptSteps, read_filter_dict
 from .order import StepOrder, mixture
-from .sources import DroidActionSpace, RldsSource, place_of, sources_of
+from .sources import DroidActionSpace, RldsSource, folder_and_sources, sources_of
 from .steps import DroidSteps
-from .stream import BatchMaker, image_shapes
+from .stream import BatchMaker, Draws, image_shapes
 from ..sources import DatasetParameter
 
 # %% ../../../nbs/lib/stages/droid/loader.ipynb #803e8dcf
-def _require_steps(name: str, coverage: Coverage, world_size: int) -> None:
-    if coverage.kept_steps >= world_size:
+def _require_steps(name: str, kept_steps: KeptSteps, world_size: int) -> None:
+    if len(kept_steps) >= world_size:
         return
+    coverage = kept_steps.coverage
     reasons = {
         "have no `success` in their path (see success_only)": coverage.not_successful,
         "are not in the filter dictionary, which may be for another version": coverage.not_in_dictionary,
@@ -43,8 +44,27 @@ def _require_steps(name: str, coverage: Coverage, world_size: int) -> None:
     raise ParameterError(f"{name} keeps {kept}. Of its {coverage.episodes:,} episodes, {why or 'all are kept'}.")
 
 # %% ../../../nbs/lib/stages/droid/loader.ipynb #ff3fd2d6
+def _thread_count(num_parallel_calls: int, num_parallel_reads: int) -> int:
+    if num_parallel_calls <= 0:
+        num_parallel_calls = default_workers() + 1
+    return max(num_parallel_calls, num_parallel_reads)
+
+# %% ../../../nbs/lib/stages/droid/loader.ipynb #3bd783e3
+def _draws_of_one_pass(lengths: Sequence[int], batch_size: int) -> Iterator[Draws]:
+    "For each batch: the dataset of each sample, and its position in that dataset."
+    firsts = np.cumsum([0, *lengths])
+    for start in range(0, firsts[-1], batch_size):
+        numbers = np.arange(start, min(start + batch_size, firsts[-1]))
+        sources = np.searchsorted(firsts, numbers, side="right") - 1
+        yield sources, numbers - firsts[sources]
+
+# %% ../../../nbs/lib/stages/droid/loader.ipynb #cdc859d0
 class DroidLoader:
-    "An endless stream of openpi's DROID batches. Iterating goes on from the last batch that was taken."
+    """An endless stream of DROID batches, in the form that openpi trains on.
+
+    Iterate over it to get batches. A new iteration goes on after the last batch that was taken. A batch is a
+    dictionary of NumPy arrays: `actions`, `observation`, `prompt` and `step_id`.
+    """
 
     @checked
     def __init__(
@@ -68,37 +88,76 @@ class DroidLoader:
         world_size: Count = 1,
         cache_dir: PathParameter | None = None,
     ) -> None:
-        """A loader of the `datasets` in the TFDS folder `data_dir`, with the arguments of openpi's own.
+        """Open the datasets. The first use reads every shard once, to build an index in the cache.
 
-        >>> rb.DroidLoader("~/tensorflow_datasets", batch_size=256, image_size=224)
+        Args:
+            data_dir: The TFDS folder that holds `droid/<version>/`, as a path or URL, or an open DROID dataset.
+            batch_size: The number of samples in a batch, on each rank.
+            datasets: The dataset to read, or a list of them. Each is a text such as `droid/1.0.1`, an `RldsSource`,
+                a dictionary of its fields, or openpi's `RLDSDataset`.
+            shuffle: Whether to shuffle the steps, and to draw the exterior camera and the instruction at random.
+            action_chunk_size: The number of actions in each sample, from its own step on.
+            action_space: `JOINT_POSITION` or `JOINT_VELOCITY`, as a text or as a `DroidActionSpace`.
+            shuffle_buffer_size: Shuffle only within this many steps, and read whole episodes. This suits hard disks
+                and network mounts. By default all steps are shuffled.
+            num_parallel_reads: The least number of threads. Raise it where reads are slow.
+            num_parallel_calls: The number of threads that read and decode. With -1 it is one more than the cores.
+            image_size: Resize and pad the pictures to this size, such as 224 or (height, width).
+            success_only: Whether to leave out the episodes that have no `success` in their path.
+            require_prompt: Whether to leave out the episodes that have no instruction.
+            skip_broken: Whether to leave out damaged episodes instead of stopping.
+            seed: The seed of the shuffle. Give all ranks the same one.
+            rank: This process's number among the training processes, from 0.
+            world_size: The number of training processes. They share out the steps of each epoch.
+            cache_dir: The folder for the index. The default comes from `settings.ini`, or is `~/.cache/robonb`.
+
+        Example:
+            >>> rb.DroidLoader("~/tensorflow_datasets", batch_size=256, image_size=224)
         """
         if isinstance(data_dir, Dataset):
-            data_dir, datasets = place_of(data_dir, datasets)
+            data_dir, datasets = folder_and_sources(data_dir, datasets)
         self._arguments = {name: value for name, value in locals().items() if name != "self"}
         if not 0 <= rank < world_size or seed < 0 or max(image_size or [0]) > MAX_SIDE:
             raise ParameterError(f"rank must be below world_size, seed from 0 up, and image_size at most {MAX_SIDE}.")
-        self.batch_size, self.action_chunk_size, self.image_size = batch_size, action_chunk_size, image_size
-        self.sources, self.action_space = sources_of(datasets), DroidActionSpace.of(action_space)
+        self.batch_size = batch_size
+        self.action_chunk_size = action_chunk_size
+        self.image_size = image_size
+        self.sources = sources_of(datasets)
+        self.action_space = DroidActionSpace.of(action_space)
         weights = np.array([source.weight for source in self.sources], np.float64)
-        self.weights, self._is_lent = weights / weights.sum(), False
-        self.position = self._resumed_at = 0  # in samples
-        # One more than the cores, since at any moment one waits for a read or for the interpreter.
-        threads = max(num_parallel_calls if num_parallel_calls > 0 else default_workers() + 1, num_parallel_reads)
-        self.steps = list[DroidSteps]()
-        self._orders = list[StepOrder]()
+        self.weights = weights / weights.sum()
+        self.position = 0  # in samples
+        self._resumed_at = 0
+        self._is_read_ahead = False  # by torch or tf.data
+
+        self.steps: list[DroidSteps] = []
+        self.kept: list[KeptSteps] = []
+        self._orders: list[StepOrder] = []
         context = Context(cache_dir=cache_dir)
         for at, source in enumerate(self.sources):
-            folder, path = source.folder(data_dir, context), source.filter_dict_path
-            ranges = None if path is None else read_filter_dict(local_input(path, context))
-            self.steps.append(DroidSteps(folder, context, skip_broken))
-            kept = KeptSteps(self.steps[at].episodes, ranges, success_only, require_prompt)
-            _require_steps(source.name, kept.coverage, world_size)
+            folder = source.folder(data_dir, context)
+            path = source.filter_dict_path
+            dictionary = None if path is None else read_filter_dict(local_input(path, context))
+            steps = DroidSteps(folder, context, skip_broken)
+            kept = KeptSteps(steps.episodes, dictionary, success_only, require_prompt)
+            _require_steps(source.name, kept, world_size)
+            self.steps.append(steps)
+            self.kept.append(kept)
             self._orders.append(StepOrder(kept, (seed, at) if shuffle else None, rank, world_size, shuffle_buffer_size))
+
         self.image_shapes = image_shapes(self.steps, image_size)
-        action = self.action_space.name.lower()
-        self._maker = BatchMaker(self.steps, self._orders, action_chunk_size, action, image_size, threads)
-        kept_steps = [order.kept.per_episode.tobytes() for order in self._orders]
-        self._stream = digest(kept_steps, self.weights.tolist(), shuffle and (seed, shuffle_buffer_size), world_size)
+        self._maker = BatchMaker(
+            datasets=self.steps,
+            orders=self._orders,
+            chunk_size=action_chunk_size,
+            action=self.action_space.name.lower(),
+            image_size=image_size,
+            threads=_thread_count(num_parallel_calls, num_parallel_reads),
+        )
+        # Saved states hold this digest, so what goes into it must not change.
+        step_counts = [kept.per_episode.tobytes() for kept in self.kept]
+        shuffling = (seed, shuffle_buffer_size) if shuffle else False
+        self._stream_digest = digest(step_counts, self.weights.tolist(), shuffling, world_size)
 
     def __len__(self) -> int:
         "The samples, not the batches, in one pass of this rank over the kept steps."
@@ -108,62 +167,126 @@ class DroidLoader:
         names = " + ".join(source.name for source in self.sources)
         return f"<DroidLoader {names}: {len(self):,} samples in batches of {self.batch_size}>"
 
-    def follow_dictionaries(self, sources: list[RldsSource]) -> None:
-        "Note the new places of filter dictionaries that were moved, since a copy of the loader reads them again."
-        self.sources = self._arguments["datasets"] = sources
-
-    @property
-    def coverage(self) -> list[Coverage]:
-        "For each dataset, what its filters keep over all ranks."
-        return [order.kept.coverage for order in self._orders]
-
     def __iter__(self) -> Iterator[Batch]:
         position = self.position
         for batch in self.stream(position):
-            self.position = position = position + self.batch_size
+            position += self.batch_size
+            self.position = position
             yield batch
 
+    @property
+    def coverage(self) -> list[Coverage]:
+        "For each dataset, how many episodes and steps its filters keep and leave out, over all ranks."
+        return [kept.coverage for kept in self.kept]
+
     def stream(self, position: int = 0, every: int = 1, images: bool = True) -> Generator[Batch, None, None]:
-        "Every `every`th batch from a position in samples. This does not move the loader."
+        """Read the endless stream from any position, without moving the loader.
+
+        Args:
+            position: Where to start, counted in samples.
+            every: Take only one in this many batches.
+            images: Whether to decode the pictures. Without them, batches come much faster.
+
+        Returns:
+            A generator of batches that never ends.
+
+        Example:
+            >>> next(loader.stream(images=False))
+        """
         starts = count(position, every * self.batch_size)
         draws = (mixture(self.weights, start, self.batch_size) for start in starts)
         return self._maker.batches(draws, self.batch_size, images)
 
     def one_pass(self, images: bool = True) -> Generator[Batch, None, None]:
-        "Each of this rank's kept steps once, a dataset after the other. The last batch may be short."
-        firsts = np.cumsum([0, *map(len, self._orders)])
-        numbers = (np.arange(at, min(at + self.batch_size, len(self))) for at in range(0, len(self), self.batch_size))
-        found = ((np.searchsorted(firsts, part, side="right") - 1, part) for part in numbers)
-        draws = ((sources, part - firsts[sources]) for sources, part in found)
+        """Read each of this rank's kept steps once, one dataset after the other, without moving the loader.
+
+        Args:
+            images: Whether to decode the pictures.
+
+        Returns:
+            A generator of batches. The last batch may be short.
+
+        Example:
+            >>> sum(len(batch["actions"]) for batch in loader.one_pass(images=False))
+        """
+        draws = _draws_of_one_pass([len(order) for order in self._orders], self.batch_size)
         return self._maker.batches(draws, self.batch_size, images)
 
     def state_dict(self, batches_used: int | None = None) -> dict[str, Any]:
-        "Where to resume. Behind torch or tf.data, which read ahead, say how many batches they gave."
-        if batches_used is None and self._is_lent:
+        """Say where the loader is, to save with a checkpoint.
+
+        Args:
+            batches_used: How many batches the trainer has taken from `to_torch()` or `to_tf()`. Those two read
+                ahead, so with them it is required.
+
+        Returns:
+            A small dictionary that can be stored as JSON. One rank's state serves all ranks.
+
+        Example:
+            >>> state = loader.state_dict()
+        """
+        if batches_used is None and self._is_read_ahead:
             raise ParameterError("torch and tf.data read ahead of the trainer: give state_dict(batches_used=...).")
         position = self.position if batches_used is None else self._resumed_at + batches_used * self.batch_size
-        return {"position": position, "stream": self._stream}
+        return {"position": position, "stream": self._stream_digest}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        "Make the next iteration go on where `state_dict` was taken, on this rank or on any other."
-        if state.get("stream") != self._stream:
+        """Make the next iteration go on where a state was saved.
+
+        Args:
+            state: What `state_dict` gave, on any rank of a loader with the same datasets, filters, shuffle, seed
+                and `world_size`.
+
+        Example:
+            >>> loader.load_state_dict(state)
+        """
+        if state.get("stream") != self._stream_digest:
             raise ParameterError("That state is of another seed, world_size, shuffle, mixture or filter.")
         self.position = self._resumed_at = int(state["position"])
 
     def to_torch(self) -> Any:
-        "A torch `IterableDataset` of batches, for `DataLoader(dataset, batch_size=None)`."
+        """Wrap the loader for torch.
+
+        Returns:
+            An `IterableDataset` of whole batches, from the loader's position on.
+
+        Example:
+            >>> torch.utils.data.DataLoader(loader.to_torch(), batch_size=None)
+        """
         with naming_extras():
             from robonb.stages.droid.to_torch import DroidBatches
 
-        self._is_lent, self._resumed_at = True, self.position
+        self._start_reading_ahead()
         return DroidBatches(self)
 
     def to_tf(self) -> Any:
-        "A `tf.data.Dataset` of batches."
+        """Wrap the loader for TensorFlow.
+
+        Returns:
+            A `tf.data.Dataset` of whole batches, from the loader's position on.
+
+        Example:
+            >>> loader.to_tf().prefetch(2)
+        """
         from robonb.stages.droid.to_tf import droid_tf_data
 
-        self._is_lent, self._resumed_at = True, self.position
+        self._start_reading_ahead()
         return droid_tf_data(self)
+
+    def follow_dictionaries(self, sources: list[RldsSource]) -> None:
+        """Note that the filter dictionaries have moved. A pickled copy of the loader reads them again.
+
+        Args:
+            sources: The loader's sources, with the new paths of the same dictionaries.
+
+        Example:
+            >>> loader.follow_dictionaries([rb.RldsSource("droid", filter_dict_path="moved/ranges.json")])
+        """
+        self.sources = sources
+
+    def _start_reading_ahead(self) -> None:
+        self._is_read_ahead = True
+        self._resumed_at = self.position
 
     def __getstate__(self) -> dict[str, Any]:
         return self._arguments | {

@@ -17,36 +17,47 @@ from .filters import KeptSteps
 # %% ../../../nbs/lib/stages/droid/order.ipynb #8e9846fa
 def mixture(weights: Array, start: int, count: int) -> tuple[Array, Array]:
     "For `count` samples from `start` on: the dataset of each, and its position in that dataset's own stream."
+    # Begin a little before `start`, where it is certain how many samples each dataset has given.
     before = np.ceil(max(0, start - 2 * len(weights)) * weights - 0.5).astype(np.int64)
     skip = start - int(before.sum())
     positions = before[:, None] + np.arange(skip + count)
     due = np.argsort((positions + 0.5) / weights[:, None], axis=None, kind="stable")[skip : skip + count]
     return due // positions.shape[1], positions.ravel()[due]
 
-# %% ../../../nbs/lib/stages/droid/order.ipynb #85d3ba77
-def _windowed(per_episode: Array, share: slice, window: int, shared: np.random.Generator) -> Array:
-    episodes = shared.permutation(len(per_episode))
-    counts, firsts = per_episode[episodes], (np.cumsum(per_episode) - per_episode)[episodes]
-    entries = np.cumsum(counts) - counts
-    numbers = np.repeat((firsts - entries).astype(np.int32), counts)[share]
+# %% ../../../nbs/lib/stages/droid/order.ipynb #057ce44d
+def _shuffle_in_window(per_episode: Array, share: slice, window: int, random: np.random.Generator) -> Array:
+    "One rank's share of the step numbers. `per_episode` counts the kept steps of each episode."
+    episodes = random.permutation(len(per_episode))
+    counts = per_episode[episodes]
+    first_numbers = (np.cumsum(per_episode) - per_episode)[episodes]
+    entry_times = np.cumsum(counts) - counts
+    # The arrays have an item for each step of DROID, so they are changed in place.
+    numbers = np.repeat((first_numbers - entry_times).astype(np.int32), counts)[share]
     numbers += np.arange(share.start, share.stop, dtype=np.int32)
-    due = shared.random(len(numbers))
+    due = random.random(len(numbers))
     due *= window
-    due += np.repeat(entries.astype(np.int32), counts)[share]
+    due += np.repeat(entry_times.astype(np.int32), counts)[share]
     return np.asarray(numbers[np.argsort(due)])
 
-# %% ../../../nbs/lib/stages/droid/order.ipynb #eeadeb6a
+# %% ../../../nbs/lib/stages/droid/order.ipynb #30afcf1f
 class Visit(NamedTuple):
     "One sample."
 
     epoch: int
     episode: int
     step: int
-    camera: int  # 0 or 1, for this episode in this epoch
-    prompt: float  # likewise, from 0 up to 1: which of the instructions that hold text
+    camera: int  # 0 or 1
+    prompt: float  # from 0 up to 1: which of the instructions that hold text
     last: int  # the position of its episode's last sample in this epoch; known only with a window
 
 
+class _Epoch(NamedTuple):
+    numbers: Array  # of this rank's steps, in the order in which they come
+    cameras: Array  # these three have an item for each episode, as in `Visit`
+    prompts: Array
+    lasts: Array
+
+# %% ../../../nbs/lib/stages/droid/order.ipynb #a7fb43d9
 @dataclass(eq=False)
 class StepOrder:
     "One rank's endless stream of one dataset. In each epoch, the ranks together take every kept step once."
@@ -58,41 +69,42 @@ class StepOrder:
     window: int | None = None
 
     def __post_init__(self) -> None:
-        self.share = slice(*(len(self.kept) * rank // self.world_size for rank in (self.rank, self.rank + 1)))
+        total = len(self.kept)
+        self.share = slice(total * self.rank // self.world_size, total * (self.rank + 1) // self.world_size)
         self._epoch = functools.lru_cache(maxsize=1)(self._make_epoch)
 
     def __len__(self) -> int:
         return int(self.share.stop - self.share.start)
 
-    def _make_epoch(self, epoch: int) -> tuple[Array, Array, Array]:
-        numbers = np.arange(len(self.kept), dtype=np.int32)
-        draws = np.zeros((len(self.kept.per_episode), 2))
-        if self.seed is not None:
-            shared = np.random.default_rng([*self.seed, epoch])
-            draws = shared.random(draws.shape)
-            if not self.window:
-                shared.shuffle(numbers)
-        if self.seed is not None and self.window:
-            numbers = _windowed(self.kept.per_episode, self.share, self.window, shared)
+    def _make_epoch(self, epoch: int) -> _Epoch:
+        per_episode = self.kept.per_episode
+        if self.seed is None:
+            draws = np.zeros((len(per_episode), 2))
+            numbers = np.arange(self.share.start, self.share.stop, dtype=np.int32)
         else:
-            numbers = numbers[self.share].copy()
-        lasts = np.full(len(draws), -1)
+            random = np.random.default_rng([*self.seed, epoch])
+            draws = random.random((len(per_episode), 2))
+            numbers = self._shuffled_numbers(random)
+        lasts = np.full(len(per_episode), -1)
         if self.window:
-            owners = np.repeat(np.arange(len(draws), dtype=np.int32), self.kept.per_episode)
-            np.maximum.at(lasts, owners[numbers], np.arange(len(numbers)))
-        return numbers, draws, lasts
+            episode_of = np.repeat(np.arange(len(per_episode), dtype=np.int32), per_episode)
+            np.maximum.at(lasts, episode_of[numbers], np.arange(len(numbers)))
+        return _Epoch(numbers, cameras=(2 * draws[:, 0]).astype(int), prompts=draws[:, 1], lasts=lasts)
+
+    def _shuffled_numbers(self, random: np.random.Generator) -> Array:
+        if self.window:
+            return _shuffle_in_window(self.kept.per_episode, self.share, self.window, random)
+        numbers = np.arange(len(self.kept), dtype=np.int32)
+        random.shuffle(numbers)
+        return numbers[self.share].copy()  # which frees the shares of the other ranks
 
     def visits(self, positions: Array) -> Iterator[Visit]:
         "The samples at some ascending positions of the stream."
         epochs, places = np.divmod(positions, len(self))
-        for epoch in np.unique(epochs).tolist():
-            (numbers, draws, lasts), at = self._epoch(epoch), places[epochs == epoch]
-            episodes, steps = self.kept.locate(numbers[at])
-            columns = (
-                episodes,
-                steps,
-                (2 * draws[episodes, 0]).astype(int),
-                draws[episodes, 1],
-                epoch * len(self) + lasts[episodes],
-            )
-            yield from (Visit(epoch, *values) for values in zip(*(column.tolist() for column in columns), strict=True))
+        for number in np.unique(epochs).tolist():
+            epoch = self._epoch(number)
+            episodes, steps = self.kept.locate(epoch.numbers[places[epochs == number]])
+            lasts = number * len(self) + epoch.lasts[episodes]
+            columns = (episodes, steps, epoch.cameras[episodes], epoch.prompts[episodes], lasts)
+            for values in zip(*(column.tolist() for column in columns), strict=True):
+                yield Visit(number, *values)

@@ -4,7 +4,6 @@
 __all__ = ['CAMERAS', 'row_type', 'shard_steps', 'DroidEpisode', 'DroidSteps']
 
 # %% ../../../nbs/lib/stages/droid/steps.ipynb #06954bc0
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,8 @@ from ...core.context import LOCAL, Context
 from ...core.errors import DamagedError, ParameterError
 from ...core.settings import cache_folder
 from ...core.storage import file_stamp
-from ...formats.rlds.read.dataset import RldsOrigin
-from ...formats.rlds.read.index import Shard, ShardIndex, index_shards, shard_index
+from ...formats.rlds.read.index import IndexedRecord, Shard, index_shards, shard_index
+from ...formats.rlds.read.origin import RldsOrigin
 from ...formats.rlds.read.schema import Schema
 from ...media.ranges import Array
 
@@ -32,45 +31,51 @@ _NUMBERS = {  # a field of the row: its leaf and width
 _TEXTS = [f"steps/language_instruction{suffix}" for suffix in ("", "_2", "_3")]
 _PATHS = ["episode_metadata/recording_folderpath", "episode_metadata/file_path"]
 
-# %% ../../../nbs/lib/stages/droid/steps.ipynb #42a4c7f9
+# %% ../../../nbs/lib/stages/droid/steps.ipynb #cbb92159
 def _require_droid(origin: RldsOrigin) -> None:
     leaves = origin.schema.leaves
     shapes = {key: (width,) for key, width in _NUMBERS.values()} | dict.fromkeys([_TEXTS[0], *_PATHS], ())
     wrong = [key for key, shape in shapes.items() if key not in leaves or leaves[key].shape != shape]
     colour = [leaf.key for leaf in origin.schema.cameras if leaf.shape[2] == 3]
-    if wrong := wrong + [key for key in CAMERAS if key not in colour]:
+    wrong += [key for key in CAMERAS if key not in colour]
+    if wrong:
         raise ParameterError(f"{origin.root} does not have DROID's schema: {wrong[0]} is missing, or of another shape.")
-    if not all(stretch.shard.is_tfrecord for stretch in origin.stretches):
+    if not all(run.shard.is_tfrecord for run in origin.shard_runs):
         raise ParameterError(f"{origin.root} is stored as array_record, in which single images cannot be read.")
 
-
+# %% ../../../nbs/lib/stages/droid/steps.ipynb #0aa255aa
 def row_type(schema: Schema) -> np.dtype[Any]:
     "A step's row. TFDS stores float64 in 32 bits unless it is encoded, and the row loses nothing."
     precision = "f4" if all(schema.leaves[key].storage == "float_list" for key, _ in _NUMBERS.values()) else "f8"
     numbers = [(name, precision, (width,)) for name, (_, width) in _NUMBERS.items()]
     return np.dtype([("images", "u4", (3, 2)), ("texts", "i4", (3,)), *numbers])
 
-# %% ../../../nbs/lib/stages/droid/steps.ipynb #b94e968d
-def _episode(index: ShardIndex, number: int) -> dict[str, Any]:
-    record, schema = index[number], index.shard.schema
-    rows, texts = np.zeros(record.length, row_type(schema)), dict[bytes, int]()
+# %% ../../../nbs/lib/stages/droid/steps.ipynb #0d8ffd73
+def _instructions(record: IndexedRecord) -> tuple[list[bytes], Array]:
+    "An episode's distinct instructions, and three numbers into that list for each step."
+    leaves = record.shard.schema.leaves
+    number_of: dict[bytes, int] = {}
+    numbers = np.full((record.length, 3), -1)
+    for at, key in enumerate(key for key in _TEXTS if key in leaves):
+        stored = record.values(leaves[key])
+        for text in dict.fromkeys(stored):
+            if text.strip():
+                number_of.setdefault(text, len(number_of))
+        numbers[:, at] = [number_of.get(text, -1) for text in stored]
+    filled_first = np.argsort(numbers < 0, axis=1, kind="stable")
+    return list(number_of), np.take_along_axis(numbers, filled_first, axis=1)
+
+# %% ../../../nbs/lib/stages/droid/steps.ipynb #753ab09d
+def _episode_entry(record: IndexedRecord) -> dict[str, Any]:
+    schema = record.shard.schema
+    rows = np.zeros(record.length, row_type(schema))
     cameras = [leaf.key for leaf in schema.cameras]
     rows["images"] = record.images[[cameras.index(key) for key in CAMERAS]].swapaxes(0, 1)
     for name, (key, _) in _NUMBERS.items():
         rows[name] = record.values(schema.leaves[key])
-    fields = np.full((record.length, 3), -1)
-    for at, key in enumerate(key for key in _TEXTS if key in schema.leaves):
-        stored = record.values(schema.leaves[key])
-        fields[:, at] = [texts.setdefault(text, len(texts)) if text.strip() else -1 for text in stored]
-    rows["texts"] = np.take_along_axis(fields, np.argsort(fields < 0, axis=1, kind="stable"), axis=1)
+    texts, rows["texts"] = _instructions(record)
     folder, path = (record.values(schema.leaves[key])[0] for key in _PATHS)
-    return {
-        "offset": record.offset,
-        "key": folder + b"--" + path,
-        "path": path,
-        "texts": [*texts],
-        "rows": rows.tobytes(),
-    }
+    return {"offset": record.offset, "key": folder + b"--" + path, "path": path, "texts": texts, "rows": rows.tobytes()}
 
 
 _COLUMNS = pa.schema(
@@ -84,23 +89,23 @@ _COLUMNS = pa.schema(
     }
 )
 
-# %% ../../../nbs/lib/stages/droid/steps.ipynb #e0b6f613
+# %% ../../../nbs/lib/stages/droid/steps.ipynb #1ee9b2fb
 def shard_steps(shard: Shard) -> pa.Table:
-    "A row per episode, from the cache. It is made right after the shard's index, while the shard is still in memory."
+    "A row per episode, from the cache. It is made right after the shard's index, while the shard is in memory."
 
     def episode(number: int) -> dict[str, Any]:
         try:
-            return _episode(shard_index(shard), number)
+            return _episode_entry(shard_index(shard)[number])
         except DamagedError as error:
             return {"offset": 0, "key": b"", "path": b"", "texts": [], "damage": [error.code, error.cause], "rows": b""}
 
     def make() -> pa.Table:
-        shard_index(shard)  # a failure to read the file at all may pass, and is not to be remembered
+        shard_index(shard)  # raises if the file cannot be read at all; that may pass, so it is not cached
         return pa.Table.from_pylist(list(map(episode, range(shard.count))), _COLUMNS)
 
     return shard.cached_table("droid", file_stamp(shard.path), make)
 
-# %% ../../../nbs/lib/stages/droid/steps.ipynb #0d8ffd73
+# %% ../../../nbs/lib/stages/droid/steps.ipynb #f361a7a8
 @dataclass(frozen=True, slots=True)
 class DroidEpisode:
     "What the loader knows about an episode."
@@ -109,40 +114,49 @@ class DroidEpisode:
     stamp: tuple[int, int]
     offset: int
     key: bytes  # its name in a filter dictionary
-    path: bytes
-    texts: list[bytes]
+    path: bytes  # its file_path, which tells whether it succeeded
+    texts: list[bytes]  # its distinct instructions
     damage: list[str] | None  # a code and a cause
-    rows: Array
+    rows: Array  # one of `row_type` for each step
 
     @property
     def succeeded(self) -> bool:
         return b"success" in self.path.split(b"/")
 
+# %% ../../../nbs/lib/stages/droid/steps.ipynb #79335b69
+def _shard_episodes(shard: Shard) -> list[DroidEpisode]:
+    kind = row_type(shard.schema)
+    try:
+        stamp = file_stamp(shard.path)
+        table = shard_steps(shard)
+    except DamagedError as error:
+        damage = [error.code, error.cause]
+        lost = DroidEpisode(shard, (0, 0), offset=0, key=b"", path=b"", texts=[], damage=damage, rows=np.zeros(0, kind))
+        return [lost] * shard.count
+    _, byte_starts, data = table["rows"].chunk(0).buffers()
+    starts = (np.frombuffer(byte_starts, np.int64, len(table) + 1) // kind.itemsize).tolist()
+    rows = np.frombuffer(data or b"", kind, starts[-1])
+    entries = zip(*(table[name].to_pylist() for name in ("offset", "key", "path", "texts", "damage")), strict=True)
+    return [
+        DroidEpisode(shard, stamp, offset, key, path, texts, damage, rows[starts[at] : starts[at + 1]])
+        for at, (offset, key, path, texts, damage) in enumerate(entries)
+    ]
 
+# %% ../../../nbs/lib/stages/droid/steps.ipynb #2702a331
 class DroidSteps:
     "All episodes of one DROID dataset. The first use builds the index."
 
     def __init__(self, root: Path, context: Context = LOCAL, skip_broken: bool = False) -> None:
-        self.origin = origin = RldsOrigin(root, cache_folder(context.cache_dir), None, None, None)
+        origin = RldsOrigin(root, cache_folder(context.cache_dir))
         _require_droid(origin)
-        shards = [stretch.shard for stretch in origin.stretches]
+        shards = [run.shard for run in origin.shard_runs]
         index_shards(shards, context.num_workers, context.executor, shard_steps)
-        self.episodes: Sequence[DroidEpisode] = [episode for shard in shards for episode in self._load(shard)]
+        self.episodes: list[DroidEpisode] = []
+        for shard in shards:
+            self.episodes += _shard_episodes(shard)
         for number, episode in enumerate(self.episodes):
             if episode.damage and not skip_broken:
-                cause = f"{episode.damage[1]}. Set skip_broken=True to train on the other episodes"
-                raise DamagedError(episode.damage[0], episode.shard.path, cause, number)
+                code, cause = episode.damage
+                advice = "Set skip_broken=True to train on the other episodes"
+                raise DamagedError(code, episode.shard.path, f"{cause}. {advice}", number)
         self.cameras = [origin.cameras[origin.schema.leaves[key].name] for key in CAMERAS]
-
-    @staticmethod
-    def _load(shard: Shard) -> list[DroidEpisode]:
-        try:
-            stamp, table, kind = file_stamp(shard.path), shard_steps(shard), row_type(shard.schema)
-        except DamagedError as error:
-            no_rows = np.zeros(0, row_type(shard.schema))
-            return [DroidEpisode(shard, (0, 0), 0, b"", b"", [], [error.code, error.cause], no_rows)] * shard.count
-        _, edges, data = table["rows"].chunk(0).buffers()
-        starts = (np.frombuffer(edges, np.int64, len(table) + 1) // kind.itemsize).tolist()
-        rows = np.frombuffer(data or b"", kind, starts[-1])
-        facts = zip(*(column.to_pylist() for column in table.columns[:5]), strict=True)
-        return [DroidEpisode(shard, stamp, *fact, rows[starts[at] : starts[at + 1]]) for at, fact in enumerate(facts)]  # type: ignore[call-arg]

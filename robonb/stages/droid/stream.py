@@ -14,7 +14,7 @@ from ...core.parallel import parallel_stream
 from ...media.cameras import Size
 from ...media.memory import Recycler
 from ...media.ranges import Array
-from .batches import WRIST, Batch, Held, OpenShards, Sample, decode_into, signals
+from .batches import WRIST, Batch, HeldImages, OpenShards, Sample, batch_without_images, decode_into
 from .order import StepOrder
 from .steps import DroidSteps
 
@@ -26,8 +26,10 @@ class Sampler:
     "Looks up the samples of consecutive batches."
 
     def __init__(self, datasets: Sequence[DroidSteps], orders: Sequence[StepOrder]) -> None:
-        self.datasets, self.orders, self.shards = datasets, orders, OpenShards()
-        self.window: dict[tuple[int, int], Held] = {}  # by dataset, and the position of the episode's last sample
+        self.datasets = datasets
+        self.orders = orders
+        self.shards = OpenShards()
+        self.window: dict[tuple[int, int], HeldImages] = {}  # by dataset, and the position of the episode's last sample
 
     def __call__(self, draws: Draws) -> list[Sample]:
         sources, positions = draws
@@ -35,13 +37,20 @@ class Sampler:
         for source, (steps, order) in enumerate(zip(self.datasets, self.orders, strict=True)):
             rows = np.flatnonzero(sources == source)
             for row, visit in zip(rows.tolist(), order.visits(positions[rows]), strict=True):
-                sample = samples[row] = Sample(steps.episodes[visit.episode], visit, steps.cameras, self.shards)
+                sample = Sample(steps.episodes[visit.episode], visit, steps.cameras, self.shards)
                 if order.window:
-                    sample.source = self.window.setdefault((source, visit.last), Held(sample.episode, self.shards))
-            passed = positions[rows].max(initial=-1)
-            for key in [key for key in self.window if key[0] == source and key[1] <= passed]:
-                del self.window[key]
+                    sample.source = self.window.setdefault(
+                        (source, visit.last), HeldImages(sample.episode, self.shards)
+                    )
+                samples[row] = sample
+            self._release(source, positions[rows].max(initial=-1))
         return [samples[row] for row in range(len(samples))]
+
+    def _release(self, source: int, position: int) -> None:
+        "Let go of a dataset's episodes that have no sample after this position."
+        for held_source, last in list(self.window):
+            if held_source == source and last <= position:
+                del self.window[held_source, last]
 
 # %% ../../../nbs/lib/stages/droid/stream.ipynb #c841e7e1
 def image_shapes(datasets: Sequence[DroidSteps], image_size: Size | None) -> list[tuple[int, ...]]:
@@ -54,20 +63,20 @@ def image_shapes(datasets: Sequence[DroidSteps], image_size: Size | None) -> lis
         raise ParameterError("The cameras differ in size, so they need an image_size to share a batch.")
     return [*exterior, *wrist]
 
-# %% ../../../nbs/lib/stages/droid/stream.ipynb #437ce79e
+# %% ../../../nbs/lib/stages/droid/stream.ipynb #b66a8c8c
 @dataclass(frozen=True)
 class _Task:
     samples: Sequence[Sample]
     exterior: Array
     wrist: Array
     padded: bool
-    finishes: Batch | None
+    finishes: Batch | None  # the batch, if this is its last task
 
     def run(self) -> Batch | None:
         decode_into(self.samples, self.exterior, self.wrist, self.padded)
         return self.finishes
 
-# %% ../../../nbs/lib/stages/droid/stream.ipynb #480f2017
+# %% ../../../nbs/lib/stages/droid/stream.ipynb #4f57ad0b
 @dataclass(frozen=True)
 class BatchMaker:
     "What a batch is made of, and how."
@@ -83,18 +92,19 @@ class BatchMaker:
         "A batch for each of the draws, with two more under way."
         samples = map(Sampler(self.datasets, self.orders), draws)
         if not images:
-            yield from (signals(part, self.chunk_size, self.action) for part in samples)
+            yield from (batch_without_images(part, self.chunk_size, self.action) for part in samples)
             return
         ahead = max(2 * batch_size // _SAMPLES_PER_TASK, 2 * self.threads)
         yield from filter(None, parallel_stream(_Task.run, self._tasks(samples), self.threads, ahead))
 
     def _tasks(self, batches: Iterable[list[Sample]]) -> Iterator[_Task]:
-        memory, shapes = Recycler(), image_shapes(self.datasets, self.image_size)
+        memory = Recycler()
+        shapes = image_shapes(self.datasets, self.image_size)
         for samples in batches:
-            batch = signals(samples, self.chunk_size, self.action)
+            batch = batch_without_images(samples, self.chunk_size, self.action)
             exterior, wrist = (memory.empty((len(samples), *shape)) for shape in shapes)
             batch["observation"] = {"image": exterior, "wrist_image": wrist, **batch["observation"]}
             for start in range(0, len(samples), _SAMPLES_PER_TASK):
                 part = slice(start, start + _SAMPLES_PER_TASK)
                 finishes = batch if part.stop >= len(samples) else None
-                yield _Task(samples[part], exterior[part], wrist[part], bool(self.image_size), finishes)
+                yield _Task(samples[part], exterior[part], wrist[part], padded=bool(self.image_size), finishes=finishes)

@@ -22,5 +22,7 @@ class DroidBatches(IterableDataset[Batch]):
         self.loader = loader
 
     def __iter__(self) -> Iterator[Batch]:
-        turn, turns = (worker.id, worker.num_workers) if (worker := get_worker_info()) else (0, 1)
-        return self.loader.stream(self.loader.position + turn * self.loader.batch_size, every=turns)
+        worker = get_worker_info()
+        if worker is None:
+            return self.loader.stream(self.loader.position)
+        return self.loader.stream(self.loader.position + worker.id * self.loader.batch_size, every=worker.num_workers)

@@ -31,7 +31,8 @@ from ...media.ranges import Array
 
 KEPT_BYTES = 512 * 2**20  # of rows and video indexes, for each dataset in each worker
 _INDEX_BYTES = 64  # for each frame of a camera
-_PLAYED_FRAMES, _LONGEST_HISTORY = 1024, 64
+_PLAYED_FRAMES = 1024  # the most that one open decoder goes through
+_LONGEST_HISTORY = 64  # the most decoded frames that it keeps
 _memory = Recycler()  # one for all datasets of a mixture
 
 # %% ../../../nbs/lib/stages/loading/frames.ipynb #d65ed92e
@@ -44,7 +45,8 @@ def frame_offsets(delta_timestamps: Mapping[str, Sequence[float]], fps: float | 
             frames = np.asarray(seconds, np.float64) * rate
         except (TypeError, ValueError):
             frames = np.empty(0)
-        if frames.ndim != 1 or not len(frames) or not (np.abs(frames - frames.round()) <= 1e-4 * rate).all():
+        is_list = frames.ndim == 1 and len(frames) > 0
+        if not is_list or not (np.abs(frames - frames.round()) <= 1e-4 * rate).all():
             raise ParameterError(
                 f"delta_timestamps of {key} must be a list of multiples of 1/{rate:g} s, not {seconds}."
             )
@@ -53,7 +55,7 @@ def frame_offsets(delta_timestamps: Mapping[str, Sequence[float]], fps: float | 
 
 # %% ../../../nbs/lib/stages/loading/frames.ipynb #62b429a5
 @dataclass(frozen=True)
-class _Loaded:
+class _LoadedEpisode:
     columns: dict[str, Array]
     cameras: dict[str, FrameSource]
 
@@ -62,20 +64,27 @@ class _Loaded:
         frames = sum(map(len, self.cameras.values()))
         return sum(values.nbytes for values in self.columns.values()) + _INDEX_BYTES * frames
 
-
+# %% ../../../nbs/lib/stages/loading/frames.ipynb #213697cf
 def _as_lerobot_types(values: Array) -> Array:
-    wide = {"f": np.float32, "i": np.int64, "u": np.int64}.get(values.dtype.kind)
-    return values.astype(wide, copy=False) if wide else values
+    dtype = {"f": np.float32, "i": np.int64, "u": np.int64}.get(values.dtype.kind)
+    return values.astype(dtype, copy=False) if dtype else values
 
 
+def _label_texts(episode: Episode, kind: str, numbers: Array) -> Array:
+    "The text of each row's task or subtask."
+    distinct, at = np.unique(numbers, return_inverse=True)
+    texts = [episode.label(kind, number) if number >= 0 else "" for number in distinct.tolist()]
+    return np.asarray(np.array(texts, object)[at])
+
+# %% ../../../nbs/lib/stages/loading/frames.ipynb #883a7b16
 def _numbering(dataset: Dataset) -> Numbering | None:
     "None where the stored numbers of the tasks hold, as they do for lerobot."
     if is_as_stored(dataset) and dataset.origins[0].labels.get("task"):
         return None
     return numbering_of(dataset.members, dataset.description, LOCAL)
 
-# %% ../../../nbs/lib/stages/loading/frames.ipynb #213697cf
-class _Playing:
+# %% ../../../nbs/lib/stages/loading/frames.ipynb #e5566be8
+class _OpenVideo:
     "A video that is being decoded from some frame on."
 
     def __init__(self, clip: FrameSource, first: int, size: Size | None) -> None:
@@ -88,16 +97,21 @@ class _Playing:
         earliest = min(frames)
         self._recent = {at: picture for at, picture in self._recent.items() if at >= earliest}
         while max(frames) not in self._recent:
-            self._recent.update([next(self._pictures)])
+            at, picture = next(self._pictures)
+            self._recent[at] = picture
         return np.stack([self._recent[at] for at in frames])
 
 
 # For one dataset: the item that is due next, and each camera's video.
-_playing = WeakKeyDictionary[object, tuple[int, dict[str, _Playing | None]]]()
+_open_videos = WeakKeyDictionary[object, tuple[int, dict[str, _OpenVideo | None]]]()
 
-# %% ../../../nbs/lib/stages/loading/frames.ipynb #484ebd9d
+# %% ../../../nbs/lib/stages/loading/frames.ipynb #2cb12af5
 class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
-    "An item per frame. Pictures are `[3, H, W]`: float32 from 0 to 1, or with `return_uint8` as stored."
+    """A torch dataset with an item for each frame, in the form of lerobot's items.
+
+    An item is a dictionary with a tensor for each column and camera, and the `task` as text. A picture has the shape
+    `[3, height, width]`. Depth has one channel, and stays in its stored unit.
+    """
 
     @checked
     def __init__(
@@ -110,6 +124,22 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
         remove_discarded: bool = True,
         cache_dir: PathParameter | None = None,
     ) -> None:
+        """Open a dataset for training. Rows and pictures are read when an item asks for them.
+
+        Args:
+            dataset: A path, a URL, an open dataset or a view.
+            delta_timestamps: For some columns or cameras, the times in seconds at which to take them, counted from
+                the item's own. Each gets a first axis of that length, and a mask `<name>_is_pad` that marks the
+                times outside the episode.
+            return_uint8: Whether to give pictures as uint8, as they are stored, and not as float32 from 0 to 1.
+            size: Resize the pictures to this size, such as 224 or (height, width).
+            remove_discarded: Whether to leave out the episodes that the operator discarded.
+            cache_dir: The folder for indexes and copied images. The default comes from `settings.ini`, or is
+                `~/.cache/robonb`.
+
+        Example:
+            >>> rb.FrameDataset("my_set", {"action": [0, 1 / 30, 2 / 30]}, return_uint8=True)
+        """
         view = as_dataset(dataset, Context(cache_dir=cache_dir))
         view = prepared(view[[not (remove_discarded and episode.discarded) for episode in view]])
         self.dataset = view[[len(episode) > 0 for episode in view]]
@@ -120,20 +150,22 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
         self._cache = cache_folder(cache_dir)
         self._starts = list(accumulate(map(len, self.dataset), initial=0))
         self._numbering = _numbering(self.dataset)
-        self._loaded, self._kept = OrderedDict[int, _Loaded](), 0
+        self._loaded: OrderedDict[int, _LoadedEpisode] = OrderedDict()  # the least recently used comes first
+        self._loaded_bytes = 0
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        index = range(len(self))[index]
+        index = range(len(self))[index]  # counts from the end if negative, and raises IndexError
         position = bisect.bisect_right(self._starts, index) - 1
         loaded = self._episode(position)
         frame = index - self._starts[position]
-        item = dict[str, Any]()
-        rows: dict[str, Any] = {}
+        last_frame = self._starts[position + 1] - self._starts[position] - 1
+        item: dict[str, Any] = {}
+        rows: dict[str, Any] = {}  # of the features that are taken at several times
         for key, offsets in self._offsets.items():
-            rows[key] = np.clip(frame + offsets, 0, self._starts[position + 1] - self._starts[position] - 1)
+            rows[key] = np.clip(frame + offsets, 0, last_frame)
             item[f"{key}_is_pad"] = torch.from_numpy(rows[key] != frame + offsets)
         for name, values in loaded.columns.items():
             value = values[rows.get(name, frame)]
@@ -141,29 +173,32 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
         return item | self._pictures(index, position, loaded.cameras, rows)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_loaded": OrderedDict(), "_kept": 0}
+        return vars(self) | {"_loaded": OrderedDict(), "_loaded_bytes": 0}
 
     def _pictures(
         self, index: int, position: int, cameras: Mapping[str, FrameSource], rows: Mapping[str, Array]
     ) -> dict[str, torch.Tensor]:
-        due, playing = _playing.pop(self, (None, {}))
-        _playing.clear()
-        pictures, going_on = {}, {}
+        next_index, open_videos = _open_videos.pop(self, (None, {}))
+        _open_videos.clear()
+        pictures, still_open = {}, {}
         for name, source in cameras.items():
             frames = rows[name].tolist() if name in rows else [index - self._starts[position]]
             with located(self.dataset[position].episode_index, name):
-                video = going_on[name] = self._played(source, frames, playing[name]) if index == due else None
+                video = self._open_video(source, frames, open_videos[name]) if index == next_index else None
+                still_open[name] = video
                 decoded = video.read(frames) if video else source.take(np.array(frames)).read(self.size)
                 pictures[name] = self._tensor(decoded).squeeze(0)
         if index + 1 < self._starts[position + 1]:
-            _playing[self] = index + 1, going_on
+            _open_videos[self] = index + 1, still_open
         return pictures
 
-    def _played(self, source: FrameSource, frames: Sequence[int], video: _Playing | None) -> _Playing | None:
+    def _open_video(self, source: FrameSource, frames: Sequence[int], video: _OpenVideo | None) -> _OpenVideo | None:
         "The video from which to read an item that follows the one before it, if that saves anything."
         if source.video is None or max(frames) - min(frames) > _LONGEST_HISTORY:
             return None
-        return video if video and max(frames) in video.span else _Playing(source, min(frames), self.size)
+        if video and max(frames) in video.span:
+            return video
+        return _OpenVideo(source, min(frames), self.size)
 
     def _tensor(self, pictures: Array) -> torch.Tensor:
         if pictures.shape[3] == 1:  # depth, in its stored unit
@@ -172,24 +207,23 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
             pictures = np.multiply(pictures, np.float32(1 / 255), out=_memory.empty(pictures.shape, np.float32))
         return torch.from_numpy(pictures).permute(0, 3, 1, 2)
 
-    def _episode(self, position: int) -> _Loaded:
+    def _episode(self, position: int) -> _LoadedEpisode:
         if position not in self._loaded:
             self._loaded[position] = self._load(position, self.dataset[position])
-            self._kept += self._loaded[position].size
-            while self._kept > KEPT_BYTES and len(self._loaded) > 1:
-                self._kept -= self._loaded.popitem(last=False)[1].size
+            self._loaded_bytes += self._loaded[position].size
+            while self._loaded_bytes > KEPT_BYTES and len(self._loaded) > 1:
+                _, oldest = self._loaded.popitem(last=False)
+                self._loaded_bytes -= oldest.size
         self._loaded.move_to_end(position)
         return self._loaded[position]
 
-    def _load(self, position: int, episode: Episode) -> _Loaded:
+    def _load(self, position: int, episode: Episode) -> _LoadedEpisode:
         table = episode.table()
         place = self._numbering.place(position) if self._numbering else Place(position, self._starts[position], {})
         written = numbered(episode, table, place, episode.fps)
         columns = {name: _as_lerobot_types(to_numpy(column)) for name, column in written.items()}
         for name, kind in label_columns(episode.description, self.dataset.origins).items():
             if name == f"{kind}_index":
-                numbers, at = np.unique(to_numpy(table[name]), return_inverse=True)
-                texts = [episode.label(kind, number) if number >= 0 else "" for number in numbers.tolist()]
-                columns[kind] = np.array(texts, object)[at]
+                columns[kind] = _label_texts(episode, kind, to_numpy(table[name]))
         with located(episode.episode_index):
-            return _Loaded(columns, {name: episode.camera(name).ready(self._cache) for name in episode.cameras})
+            return _LoadedEpisode(columns, {name: episode.camera(name).ready(self._cache) for name in episode.cameras})

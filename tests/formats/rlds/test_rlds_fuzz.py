@@ -12,7 +12,7 @@ from tensorflow_datasets.proto import tf_example_pb2
 
 import robonb as rb
 from robonb.formats.rlds.read import records
-from robonb.formats.rlds.read.records import RecordError, framed, locate_features, locate_items, reader_of
+from robonb.formats.rlds.read.records import RecordError, frame_record, locate_features, locate_items, reader_of
 
 
 def read_all(root, cache):
@@ -64,7 +64,7 @@ def test_damage_behind_a_right_checksum_gives_only_clear_errors(root, tmp_path):
     stored, codes = shard.read_bytes(), set()
     size = int.from_bytes(stored[:8], "little")
     for trial in range(150):
-        shard.write_bytes(b"".join(framed(mutated(stored[12 : 12 + size], random))) + stored[16 + size :])
+        shard.write_bytes(b"".join(frame_record(mutated(stored[12 : 12 + size], random))) + stored[16 + size :])
         first, *others = read_all(root, tmp_path / f"cache{trial}")
         assert not any(isinstance(one, Exception) for one in others)
         codes.add(getattr(first, "code", None))
@@ -136,7 +136,7 @@ def test_protobuf_reads_the_examples_that_are_written_in_pieces(seed):
         for key in range(random.integers(1, 4))
     }
     pieces = records.example_of({key: records.bytes_feature(items) for key, items in lists.items()})
-    record = b"".join(framed(*pieces))
+    record = b"".join(frame_record(*pieces))
     records.verify_payload(reader_of(record[records.HEADER :]), records.payload_size(reader_of(record), len(record)))
     found = tf_example_pb2.Example.FromString(b"".join(pieces)).features.feature
     assert {key: list(found[key].bytes_list.value) for key in found} == lists

@@ -177,15 +177,15 @@ def test_ranks_share_out_each_epoch(data_dir, options):
 
 def test_a_window_reads_each_episode_once_and_lets_it_go(tmp_path, monkeypatch):
     numbered_droid(tmp_path, [8] * 30)
-    alive, counts, make = set(), [], batches.Held.jpeg
+    alive, counts, make = set(), [], batches.HeldImages.jpeg
 
     def jpeg(held, camera, step):
         counts.append(camera not in held._cameras)
         alive.add(id(held))
         return make(held, camera, step)
 
-    monkeypatch.setattr(batches.Held, "jpeg", jpeg)
-    monkeypatch.setattr(batches.Held, "__del__", lambda held: alive.discard(id(held)), raising=False)
+    monkeypatch.setattr(batches.HeldImages, "jpeg", jpeg)
+    monkeypatch.setattr(batches.HeldImages, "__del__", lambda held: alive.discard(id(held)), raising=False)
     loader = rb.DroidLoader(tmp_path, 4, shuffle_buffer_size=24, num_parallel_calls=1)
     peaks = [len(alive) for _ in loader.one_pass()]
     assert sum(counts) == 60 and 3 <= max(peaks) <= 9
@@ -360,6 +360,35 @@ def test_prepare_writes_the_dictionary_and_openpis_statistics(tmp_path, action):
         rb.prepare_droid(root.parent, output_dir=tmp_path / "assets")
 
 
+LAST_REPORT_LINES = {
+    False: [
+        "- Left out 15 steps of the kept episodes: outside the ranges of the filter dictionary",
+        "- Kept 1 episode without an instruction; require_prompt=True leaves out such episodes",
+    ],
+    True: [
+        "- Left out 1 episode (12 steps): no instruction",
+        "- Left out 11 steps of the kept episodes: outside the ranges of the filter dictionary",
+    ],
+}
+
+
+@pytest.mark.parametrize("require_prompt", [False, True])
+def test_the_report_accounts_for_every_episode_and_step(data_dir, tmp_path, require_prompt):
+    source = rb.RldsSource("droid", filter_dict_path=data_dir / "ranges.json")
+    report = rb.prepare_droid(data_dir, source, tmp_path, require_prompt=require_prompt)
+    assert report.summary().splitlines()[:6] == [
+        "droid: 10 of 86 steps kept, in 2 of 6 episodes"
+        if require_prompt
+        else "droid: 18 of 86 steps kept, in 3 of 6 episodes",
+        "- Left out 1 episode (30 steps): not successful",
+        "- Left out 1 episode (18 steps): not in the filter dictionary",
+        "- Left out 1 episode (5 steps): no step to keep",
+        *LAST_REPORT_LINES[require_prompt],
+    ]
+    counts = report.tally[["Episodes", "Steps"]].to_numpy()
+    assert counts[:-1].sum(axis=0).tolist() == counts[-1].tolist() == [len(LENGTHS), sum(LENGTHS)]
+
+
 def test_the_job_from_a_terminal(data_dir, tmp_path):
     mixed = "datasets: [{name: droid, weight: 3}, {name: other, version: 1.0.1}]"
     code, shown, outputs = run_job(
@@ -386,4 +415,4 @@ def test_the_job_from_a_terminal(data_dir, tmp_path):
 @pytest.mark.full
 def test_the_job_runs_on_its_demo(tmp_path):
     code, shown, _ = run_job("droid", tmp_path)
-    assert code == 0 and "generated demo" in shown and "1 not successful" in shown
+    assert code == 0 and "generated demo" in shown and "1 episode (110 steps): not successful" in shown

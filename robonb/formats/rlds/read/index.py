@@ -26,12 +26,12 @@ from ....core.remote import fetch
 from ....core.stopping import stop_if_asked
 from ....core.storage import diagnose, file_stamp, raise_if_shortage, reading
 from . import records
-from .records import ReadBytes, RecordError
+from .records import ByteRange, ReadBytes, RecordError
 from .schema import Leaf, Schema
 from .values import other_values, plain_values
 from ....media.ranges import Array
 
-Stamp = tuple[int, int]
+Stamp = tuple[int, int]  # a shard's size and modification time
 _COLUMNS = pa.schema(
     {
         "offset": pa.int64(),  # of the record in the shard
@@ -44,21 +44,32 @@ _COLUMNS = pa.schema(
 )
 
 # %% ../../../../nbs/lib/formats/rlds/read/index.ipynb #038381da
+def _leaf_values(read: ReadBytes, size: int, span: ByteRange, leaf: Leaf) -> Array:
+    "The values of a leaf that lies at `span`, in a payload of `size` bytes."
+    if leaf.storage == "other":
+        return other_values(read, size, leaf)
+    return plain_values(read, span, leaf)
+
+
 def _layout(read: ReadBytes, size: int, schema: Schema) -> dict[str, Any]:
+    "A payload's row of the index: its number of steps, and where its leaves and images lie."
     found = records.locate_features(read, size)
     spans = {key: found.get(key.encode(), (0, 0)) for key in schema.leaves}
     images = [records.locate_items(read, spans[camera.key]) for camera in schema.cameras]
-    if not (lengths := set(map(len, images))):
-        steps = [leaf for leaf in schema.leaves.values() if leaf.per_step]
-        leaf = min(steps, key=lambda leaf: (leaf.storage == "other", spans[leaf.key][1]))
-        values = (
-            other_values(read, size, leaf) if leaf.storage == "other" else plain_values(read, spans[leaf.key], leaf)
-        )
-        lengths = {len(values)}
+    lengths = set(map(len, images))
     if len(lengths) > 1:
         raise RecordError("bad-record", f"its cameras have different numbers of images, {sorted(lengths)}")
-    leaves, pictures = (np.array(part, np.uint32).ravel() for part in (list(spans.values()), images))
-    return {"size": size, "length": lengths.pop(), "leaves": leaves, "images": pictures}
+    if lengths:
+        length = lengths.pop()
+    else:
+        cheapest = min(schema.step_leaves, key=lambda leaf: (leaf.storage == "other", spans[leaf.key][1]))
+        length = len(_leaf_values(read, size, spans[cheapest.key], cheapest))
+    return {
+        "size": size,
+        "length": length,
+        "leaves": np.array(list(spans.values()), np.uint32).ravel(),
+        "images": np.array(images, np.uint32).ravel(),
+    }
 
 # %% ../../../../nbs/lib/formats/rlds/read/index.ipynb #d466a629
 @functools.lru_cache(maxsize=2)
@@ -87,19 +98,22 @@ class Shard:
     cache: Path
 
     def damage(self, offset: int, code: str, cause: str) -> DamagedError:
-        return DamagedError(code, self.path, f"at {'offset' if self.is_tfrecord else 'record'} {offset:,}, {cause}")
+        "The error for a fault in the record at `offset`."
+        unit = "offset" if self.is_tfrecord else "record"
+        return DamagedError(code, self.path, f"at {unit} {offset:,}, {cause}")
 
     @property
-    def cached_in(self) -> Path:
+    def cache_folder(self) -> Path:
         return self.cache / "rlds" / digest(str(self.path.parent)) / self.path.name
 
     def cached_table(self, kind: str, stamp: Stamp, make: Callable[[], pa.Table]) -> pa.Table:
         "A memory-mapped table about this state of the shard, made if the cache lacks it."
-        return cached_table(self.cached_in / kind, digest(stamp, self.count, self.schema.digest), make)
+        return cached_table(self.cache_folder / kind, digest(stamp, self.count, self.schema.digest), make)
 
-    def require(self, descriptor: int, stamp: Stamp) -> None:
+    def require_unchanged(self, descriptor: int, stamp: Stamp) -> None:
         "Raise unless the open shard is what was indexed."
-        if ((status := os.fstat(descriptor)).st_size, status.st_mtime_ns) != stamp:
+        status = os.fstat(descriptor)
+        if (status.st_size, status.st_mtime_ns) != stamp:
             raise DamagedError("changed", self.path, "the shard changed after it was opened; open the dataset again")
 
     @contextmanager
@@ -107,7 +121,7 @@ class Shard:
         "Reads from the payload of the record at `offset`."
         try:
             with reading(self.path), open(self.path, "rb", buffering=0) as file:
-                self.require(file.fileno(), stamp)
+                self.require_unchanged(file.fileno(), stamp)
                 if self.is_tfrecord:
                     yield _file_reader(file.fileno(), offset + records.HEADER)
                 else:
@@ -123,12 +137,14 @@ def _scan_tfrecord(shard: Shard, descriptor: int, file_size: int) -> Iterator[di
         try:
             size = records.payload_size(_file_reader(descriptor, offset), file_size - offset)
         except RecordError as error:
-            found = diagnose(shard.path, error)
-            damage = found if found[0] in ("empty-file", "lfs-pointer") else error.args
-            yield from [{"offset": offset, "damage": damage}] * (shard.count - number)
+            code, cause = diagnose(shard.path, error)
+            damage = (code, cause) if code in ("empty-file", "lfs-pointer") else error.args
+            for _ in range(number, shard.count):
+                yield {"offset": offset, "damage": damage}
             return
+        payload = _file_reader(descriptor, offset + records.HEADER)
         try:
-            records.verify_payload(payload := _file_reader(descriptor, offset + records.HEADER), size)
+            records.verify_payload(payload, size)
             yield {"offset": offset} | _layout(payload, size, shard.schema)
         except RecordError as error:
             yield {"offset": offset, "damage": error.args}
@@ -136,7 +152,7 @@ def _scan_tfrecord(shard: Shard, descriptor: int, file_size: int) -> Iterator[di
     if offset < file_size:
         raise RecordError("bad-record", f"the shard holds more than the {shard.count} episodes listed for it")
 
-
+# %% ../../../../nbs/lib/formats/rlds/read/index.ipynb #6b0ff7db
 def _scan_array_record(shard: Shard, stamp: Stamp) -> Iterator[dict[str, Any]]:
     for number in range(shard.count):
         stop_if_asked()
@@ -157,45 +173,53 @@ def scan(shard: Shard) -> pa.Table:
         except RecordError as error:
             return pa.Table.from_pylist([{"offset": 0, "damage": error.args}] * shard.count, _COLUMNS)
 
-# %% ../../../../nbs/lib/formats/rlds/read/index.ipynb #ae1bdee7
+# %% ../../../../nbs/lib/formats/rlds/read/index.ipynb #3f274d02
 @dataclass(frozen=True, eq=False)
 class IndexedRecord:
     "Where one episode lies."
 
     shard: Shard
     stamp: Stamp
-    offset: int
-    size: int
-    length: int
-    leaves: Array = field(repr=False)
-    images: Array = field(repr=False)
+    offset: int  # of the record in the shard
+    size: int  # of its payload
+    length: int  # in steps
+    leaves: Array = field(repr=False)  # [leaf, (offset, size)]
+    images: Array = field(repr=False)  # [camera, step, (offset, size)]
 
     def values(self, leaf: Leaf) -> Array:
         "A leaf that is not a camera: a row for each step, or one row for the episode."
         span = self.leaves[self.shard.schema.position[leaf.key]].tolist()
         with self.shard.payload(self.offset, self.stamp) as read:
-            values = other_values(read, self.size, leaf) if leaf.storage == "other" else plain_values(read, span, leaf)
-            if len(values) != (expected := self.length if leaf.per_step else 1):
+            values = _leaf_values(read, self.size, span, leaf)
+            expected = self.length if leaf.per_step else 1
+            if len(values) != expected:
                 raise RecordError("bad-record", f"{leaf.key} has {len(values)} values where {expected} belong")
         return values
 
-# %% ../../../../nbs/lib/formats/rlds/read/index.ipynb #3f274d02
+# %% ../../../../nbs/lib/formats/rlds/read/index.ipynb #3c500e6d
 class ShardIndex:
     "The index of a shard as it is now, built if need be."
 
     def __init__(self, shard: Shard) -> None:
-        self.shard, self.stamp = shard, file_stamp(shard.path)
+        self.shard = shard
+        self.stamp = file_stamp(shard.path)
         self.table = shard.cached_table("index", self.stamp, lambda: scan(shard))
 
     def __getitem__(self, number: int) -> IndexedRecord:
         offset, size, length, leaves, images, damage = (column[number] for column in self.table.columns)
         if damage.is_valid:
             raise self.shard.damage(offset.as_py(), *damage.as_py())
-        spans = leaves.values.to_numpy().reshape(-1, 2)
-        pictures = images.values.to_numpy().reshape(len(self.shard.schema.cameras), length.as_py(), 2)
-        return IndexedRecord(self.shard, self.stamp, offset.as_py(), size.as_py(), length.as_py(), spans, pictures)
+        return IndexedRecord(
+            shard=self.shard,
+            stamp=self.stamp,
+            offset=offset.as_py(),
+            size=size.as_py(),
+            length=length.as_py(),
+            leaves=leaves.values.to_numpy().reshape(-1, 2),
+            images=images.values.to_numpy().reshape(len(self.shard.schema.cameras), length.as_py(), 2),
+        )
 
-
+# %% ../../../../nbs/lib/formats/rlds/read/index.ipynb #a7bb1cf4
 @functools.lru_cache(maxsize=4096)
 def _shard_index(shard: Shard, stamp: Stamp) -> ShardIndex:
     return ShardIndex(shard)
@@ -205,10 +229,11 @@ def shard_index(shard: Shard) -> ShardIndex:
     "The index that all episodes of a shard share. A process may have only some 65,000 memory maps."
     return _shard_index(shard, file_stamp(shard.path))
 
-
+# %% ../../../../nbs/lib/formats/rlds/read/index.ipynb #ce4d92f4
 def require_records(shard: Shard) -> None:
     "Raise unless a TFRecord file holds just the records that are listed for it. Only their headers are read."
-    size, offset = file_stamp(shard.path)[0], 0
+    size, _ = file_stamp(shard.path)
+    offset = 0
     with reading(shard.path), open(shard.path, "rb", buffering=0) as file:
         try:
             for _ in range(shard.count):
@@ -221,15 +246,17 @@ def require_records(shard: Shard) -> None:
 
 
 def verify_again(shard: Shard) -> None:
-    "Read a shard even if it is indexed, and correct the cache if it has rotted since."
-    stamp, found = file_stamp(shard.path), scan(shard)
+    "Read a shard even if it is indexed, and correct the cache if the bytes have changed since."
+    stamp = file_stamp(shard.path)
+    found = scan(shard)
     if not shard.cached_table("index", stamp, lambda: found).equals(found):
-        shutil.rmtree(shard.cached_in)
+        shutil.rmtree(shard.cache_folder)
 
-# %% ../../../../nbs/lib/formats/rlds/read/index.ipynb #3c500e6d
+# %% ../../../../nbs/lib/formats/rlds/read/index.ipynb #3a5e31e3
 def _build(job: tuple[Callable[[Shard], object], Shard]) -> None:
-    with suppress(DamagedError):  # whoever touches the shard's episodes will hear of it, with their numbers
-        job[0](job[1])  # the index stays in the cache: a worker has nothing to send back
+    index, shard = job
+    with suppress(DamagedError):  # it is raised again, with their numbers, when the shard's episodes are used
+        index(shard)  # the index stays in the cache: a worker has nothing to send back
 
 
 def index_shards(

@@ -49,7 +49,7 @@ class Leaf:
         short = self.key.removeprefix("steps/")
         return (self.key if short in BOOKKEEPING else short).replace("/", ".")
 
-
+# %% ../../../../nbs/lib/formats/rlds/read/schema.ipynb #5315785e
 def _storage(feature: Any, dtype: str, shape: tuple[int, ...]) -> Storage:
     kinds = tfds.features
     if type(feature) is kinds.Image:
@@ -62,9 +62,11 @@ def _storage(feature: Any, dtype: str, shape: tuple[int, ...]) -> Storage:
         return "other"
     if dtype == "string":
         return "bytes_list"
-    return "other" if dtype not in NUMERIC_DTYPES else "float_list" if dtype.startswith("float") else "int64_list"
+    if dtype not in NUMERIC_DTYPES:
+        return "other"
+    return "float_list" if dtype.startswith("float") else "int64_list"
 
-# %% ../../../../nbs/lib/formats/rlds/read/schema.ipynb #e6854c87
+# %% ../../../../nbs/lib/formats/rlds/read/schema.ipynb #ee690fc2
 def _leaves(feature: Any, path: tuple[str, ...], outer: tuple[int, ...] = ()) -> Iterator[Leaf]:
     if isinstance(feature, tfds.features.FeaturesDict):
         for name in sorted(feature.keys()):
@@ -73,7 +75,8 @@ def _leaves(feature: Any, path: tuple[str, ...], outer: tuple[int, ...] = ()) ->
         length = feature.to_json_content().length
         yield from _leaves(feature.feature, path, outer if path == ("steps",) else (*outer, length))
     else:
-        dtype = "string" if (stored := np.dtype(feature.np_dtype)).kind in "OSU" else stored.name
+        stored = np.dtype(feature.np_dtype)
+        dtype = "string" if stored.kind in "OSU" else stored.name
         shape = (*outer, *(-1 if size is None else size for size in feature.shape))
         storage = "other" if outer else _storage(feature, dtype, shape)
         for length in reversed(outer):
@@ -86,28 +89,32 @@ def feature_of(description: bytes) -> Any:
     "The TFDS feature of a leaf's `description`."
     return tfds.features.FeatureConnector.from_proto(tfds.core.proto.feature_pb2.Feature.FromString(description))
 
-
+# %% ../../../../nbs/lib/formats/rlds/read/schema.ipynb #4ee0a3b5
 class Schema:
     "The leaves of a dataset, by their keys."
 
     def __init__(self, features: Any) -> None:
         self.leaves = {leaf.key: leaf for leaf in _leaves(features, ())}
         self.position = {key: at for at, key in enumerate(self.leaves)}
-        self.cameras = [leaf for leaf in self.leaves.values() if leaf.per_step and leaf.storage == "image"]
+        self.step_leaves = [leaf for leaf in self.leaves.values() if leaf.per_step]
+        self.cameras = [leaf for leaf in self.step_leaves if leaf.storage == "image"]
         self.digest = digest(*self.leaves.values())
 
     def __repr__(self) -> str:
         return f"<Schema {self.digest}>"
 
-# %% ../../../../nbs/lib/formats/rlds/read/schema.ipynb #ee690fc2
+# %% ../../../../nbs/lib/formats/rlds/read/schema.ipynb #bf23e8d2
 def _refuse_foreign_classes(node: Any, path: Path) -> None:
-    for key, value in node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ():
+    if not isinstance(node, dict | list):
+        return
+    children = node.items() if isinstance(node, dict) else enumerate(node)
+    for key, value in children:
         names_class = key in ("pythonClassName", "python_class_name", "type") and isinstance(value, str)
         if names_class and not re.fullmatch(r"tensorflow_datasets\.core\.features\.\w+\.\w+", value):
             raise DamagedError("unsupported-format", path, f"it names the class {value!r:.100}, which is not TFDS's")
         _refuse_foreign_classes(value, path)
 
-
+# %% ../../../../nbs/lib/formats/rlds/read/schema.ipynb #92da522e
 def read_description(root: Path) -> tuple[Any, Schema]:
     "TFDS's `DatasetInfo` of a version folder, and its schema."
     fetch([*root.glob("*.json"), *root.glob("*.txt")], quietly=True)
@@ -120,13 +127,13 @@ def read_description(root: Path) -> tuple[Any, Schema]:
     except Exception as error:  # TFDS has no error type of its own for a bad description
         cause = f"TFDS cannot read the description ({one_line(error)})"
         raise DamagedError("bad-metadata", root / INFO, cause) from error
-    if not any(leaf.per_step for leaf in schema.leaves.values()) or not hasattr(info.features["steps"], "feature"):
+    if not schema.step_leaves or not hasattr(info.features["steps"], "feature"):
         raise DamagedError("not-a-dataset", root, "it is a TFDS dataset without `steps`, so it is not RLDS")
     return info, schema
 
-
+# %% ../../../../nbs/lib/formats/rlds/read/schema.ipynb #3ad64d5f
 def split_instructions(info: Any, split: str) -> list[Any]:
-    "The stretches of shards that a split such as `train` or `train[:10%]` stands for."
+    "The parts of shards that a split such as `train` or `train[:10%]` stands for."
     try:
         return list(info.splits[split].file_instructions)
     except (KeyError, ValueError, AssertionError) as error:

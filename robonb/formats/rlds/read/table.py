@@ -16,21 +16,25 @@ from .index import IndexedRecord
 from .schema import Leaf, Schema
 from ....media.ranges import Array
 
-_KEYS = [
+_INSTRUCTION_KEYS = [
     "natural_language_instruction",
     "language_instruction",
     "instruction",
-    *(f"language_instruction{gap}{number}" for number in (1, 2, 3) for gap in ("", "_")),
+    *("language_instruction1", "language_instruction_1"),
+    *("language_instruction2", "language_instruction_2"),
+    *("language_instruction3", "language_instruction_3"),
 ]
 
-# %% ../../../../nbs/lib/formats/rlds/read/table.ipynb #3b13e4a9
+# %% ../../../../nbs/lib/formats/rlds/read/table.ipynb #97058d94
 def as_column(values: Array, leaf: Leaf) -> pa.Array:
-    "A leaf's values in Arrow. Bytes become text, unless they are not."
+    "A leaf's values in Arrow. Bytes become text if they are valid UTF-8."
     is_ragged = -1 in leaf.shape
     kind = pa.binary() if leaf.dtype == "string" else pa.from_numpy_dtype(np.dtype(leaf.dtype))
     text = pa.string()
-    for _ in leaf.shape if is_ragged else ():
-        kind, text = pa.list_(kind), pa.list_(text)
+    if is_ragged:
+        for _ in leaf.shape:
+            kind = pa.list_(kind)
+            text = pa.list_(text)
     flat = pa.array(values.ravel(), kind)
     if leaf.dtype == "string":
         with suppress(pa.ArrowInvalid):
@@ -39,7 +43,7 @@ def as_column(values: Array, leaf: Leaf) -> pa.Array:
         return flat
     return pa.FixedSizeListArray.from_arrays(flat, 1) if leaf.shape == (1,) else nest(flat, leaf.shape)
 
-
+# %% ../../../../nbs/lib/formats/rlds/read/table.ipynb #8e3ce5d8
 def as_feature(leaf: Leaf) -> Feature:
     "A leaf in the words of LeRobot's info.json."
     if leaf.storage != "image":
@@ -48,16 +52,18 @@ def as_feature(leaf: Leaf) -> Feature:
     depth = {"info": {"is_depth_map": True}} if leaf.shape[2] == 1 else {}
     return {"dtype": "image", "shape": list(leaf.shape), "names": ["height", "width", "channels"], **depth}
 
-
+# %% ../../../../nbs/lib/formats/rlds/read/table.ipynb #73fd83cc
 def episode_metadata(record: IndexedRecord) -> dict[str, Any]:
     "What is stored once for the episode, as Python values. An image stays the bytes of its file."
     found = {}
-    for leaf in (leaf for leaf in record.shard.schema.leaves.values() if not leaf.per_step):
+    for leaf in record.shard.schema.leaves.values():
+        if leaf.per_step:
+            continue
         values = record.values(leaf)
         found[leaf.name] = values[0] if leaf.storage == "image" else as_column(values, leaf)[0].as_py()
     return found
 
-# %% ../../../../nbs/lib/formats/rlds/read/table.ipynb #92a93feb
+# %% ../../../../nbs/lib/formats/rlds/read/table.ipynb #8620b216
 def _holds_text(leaf: Leaf) -> bool:
     is_coded = leaf.dtype in ("int32", "int64", "uint8") and len(leaf.shape) == 1 and leaf.name.endswith(".instruction")
     return is_coded or (leaf.dtype == "string" and leaf.shape in ((), (1,)))
@@ -66,10 +72,12 @@ def _holds_text(leaf: Leaf) -> bool:
 def instruction_leaves(schema: Schema, first: str) -> list[Leaf]:
     "The leaves that may hold a task, in the order in which they are tried."
     by_name = {leaf.name: leaf for leaf in schema.leaves.values() if leaf.per_step and _holds_text(leaf)}
-    names = dict.fromkeys([first, *(prefix + key for key in _KEYS for prefix in ("observation.", ""))])
-    return [by_name[name] for name in names if name in by_name]
+    names = [first]
+    for key in _INSTRUCTION_KEYS:
+        names += [f"observation.{key}", key]
+    return [by_name[name] for name in dict.fromkeys(names) if name in by_name]
 
-# %% ../../../../nbs/lib/formats/rlds/read/table.ipynb #72df2ab3
+# %% ../../../../nbs/lib/formats/rlds/read/table.ipynb #11006e00
 def _coded_text(numbers: Array) -> str:
     if numbers.max(initial=0) < 256:
         return numbers.astype(np.uint8).tobytes().decode(errors="replace")
@@ -82,16 +90,23 @@ def texts_of(values: Array) -> list[str]:
         return [value.decode(errors="replace") for value in values.ravel()]
     return [_coded_text(row[row != 0]) for row in values]
 
+# %% ../../../../nbs/lib/formats/rlds/read/table.ipynb #6c4d076a
+def _fill_gaps(tasks: Sequence[str]) -> list[str]:
+    latest = next(filter(None, tasks), "")
+    filled = []
+    for task in tasks:
+        latest = task or latest
+        filled.append(latest)
+    return filled
+
 
 def step_tasks(record: IndexedRecord, leaves: Sequence[Leaf]) -> list[str]:
-    "A task for each step. A step without one has that of the step before, or else the episode's first."
+    "A task for each step, from the first of `leaves` that holds text there."
     tasks = [""] * record.length
     for leaf in leaves:
         if all(tasks):
             break
-        tasks = [
-            task or (text if text.strip() else "")
-            for task, text in zip(tasks, texts_of(record.values(leaf)), strict=True)
-        ]
-    latest = next(filter(None, tasks), "")
-    return [latest := task or latest for task in tasks]
+        for step, text in enumerate(texts_of(record.values(leaf))):
+            if not tasks[step] and text.strip():
+                tasks[step] = text
+    return _fill_gaps(tasks)

@@ -17,8 +17,8 @@ from .records import ByteRange, ReadBytes, RecordError, locate_features
 from .schema import Leaf, feature_of
 from ....media.ranges import Array
 
-# %% ../../../../nbs/lib/formats/rlds/read/values.ipynb #bd78625b
-def _feature(read: ReadBytes, span: ByteRange, leaf: Leaf) -> Any:
+# %% ../../../../nbs/lib/formats/rlds/read/values.ipynb #dbd4564a
+def _parse_feature(read: ReadBytes, span: ByteRange, leaf: Leaf) -> Any:
     try:
         return tfds.proto.tf_feature_pb2.Feature.FromString(read(*span))
     except DecodeError:
@@ -27,22 +27,25 @@ def _feature(read: ReadBytes, span: ByteRange, leaf: Leaf) -> Any:
 
 def plain_values(read: ReadBytes, span: ByteRange, leaf: Leaf) -> Array:
     "Numbers or bytes as `[values, *shape]`."
-    feature = _feature(read, span, leaf)
-    storage = "bytes_list" if leaf.storage == "image" else leaf.storage
-    values, shape = getattr(feature, storage).value, () if leaf.storage == "image" else leaf.shape
+    feature = _parse_feature(read, span, leaf)
+    storage, shape = leaf.storage, leaf.shape
+    if storage == "image":  # each value is a whole file
+        storage, shape = "bytes_list", ()
+    values = getattr(feature, storage).value
     if feature.WhichOneof("kind") not in (storage, None) or len(values) % math.prod(shape):
         raise RecordError("bad-record", f"{leaf.key} does not hold {leaf.dtype} of shape {list(leaf.shape)}")
     if storage == "bytes_list":
         return np.fromiter(values, object, len(values)).reshape(-1, *shape)
     return np.asarray(values).astype(leaf.dtype, copy=False).reshape(-1, *shape)
 
-# %% ../../../../nbs/lib/formats/rlds/read/values.ipynb #1a314faf
+# %% ../../../../nbs/lib/formats/rlds/read/values.ipynb #cbfc4f5c
 def other_values(read: ReadBytes, size: int, leaf: Leaf) -> Array:
     "What TFDS decodes, as `[values, ...]`. Ragged values are lists."
-    tf, example = tensorflow(), tfds.proto.tf_example_pb2.Example()
+    tf = tensorflow()
+    example = tfds.proto.tf_example_pb2.Example()
     for key, span in locate_features(read, size).items():
         if (key + b"/").startswith(f"{leaf.key}/".encode()):
-            example.features.feature[key.decode(errors="replace")].CopyFrom(_feature(read, span, leaf))
+            example.features.feature[key.decode(errors="replace")].CopyFrom(_parse_feature(read, span, leaf))
     feature = feature_of(leaf.description)
     features = tfds.features.FeaturesDict({leaf.key: tfds.features.Dataset(feature) if leaf.per_step else feature})
     try:

@@ -6,10 +6,10 @@ __all__ = ['image_files', 'EpisodePart', 'ShardTask']
 # %% ../../../../nbs/lib/formats/rlds/write/shard.ipynb #91d427ab
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -21,13 +21,13 @@ from ....data.columns import to_numpy
 from ....data.episode import Episode
 from ...provenance import off_grid
 from ..read.images import encode_image
-from ..read.records import MAX_RECORD_BYTES, bytes_feature, example_of, framed
+from ..read.records import MAX_RECORD_BYTES, bytes_feature, example_of, frame_record
 from ..read.schema import feature_of
-from .schema import Field, nested, tfds_features
+from .schema import Field, nest_by_path, tfds_features
 from ....media.cameras import FrameSource
 from ....media.images import encoding_of
 
-# %% ../../../../nbs/lib/formats/rlds/write/shard.ipynb #86ef4295
+# %% ../../../../nbs/lib/formats/rlds/write/shard.ipynb #a32e592a
 def image_files(source: FrameSource, feature: Any) -> Iterator[bytes]:
     "A camera's frames as files that TFDS's image `feature` can decode."
     files = source.as_files() if feature.np_dtype != np.float32 else None
@@ -38,7 +38,7 @@ def image_files(source: FrameSource, feature: Any) -> Iterator[bytes]:
         is_decodable = encoding_of(data) in ("jpeg", "png")
         yield data if is_decodable else encode_image(source.take(np.array([at])).read()[0], feature.encoding_format)
 
-
+# %% ../../../../nbs/lib/formats/rlds/write/shard.ipynb #07e18e51
 @dataclass(frozen=True)
 class EpisodePart:
     "One episode of a shard."
@@ -49,18 +49,20 @@ class EpisodePart:
     metadata: Mapping[str, Any] = dataclasses.field(repr=False)
     has_other_instruction: bool = False  # its column of that name says something else than its task
 
-# %% ../../../../nbs/lib/formats/rlds/write/shard.ipynb #be13342b
+# %% ../../../../nbs/lib/formats/rlds/write/shard.ipynb #c947fad9
 def _flag(name: str, table: pa.Table, has_outcome: bool = True) -> Any:
     flags = np.zeros(len(table), bool)
-    if name != "is_terminal":
-        flags[0 if name == "is_first" else -1] = True
+    if name == "is_first":
+        flags[0] = True
+    elif name == "is_last":
+        flags[-1] = True
     elif name in table.column_names:
         flags = to_numpy(table[name]).ravel().astype(bool)
     elif "next.done" in table.column_names and has_outcome:
         flags[-1] = to_numpy(table["next.done"])[-1].any()
     return flags
 
-
+# %% ../../../../nbs/lib/formats/rlds/write/shard.ipynb #d8c28fa0
 def _step_values(field: Field, feature: Any, table: pa.Table, part: EpisodePart) -> Any:
     key = field.key
     if field.kind == "flag":
@@ -72,15 +74,66 @@ def _step_values(field: Field, feature: Any, table: pa.Table, part: EpisodePart)
     if isinstance(feature, tfds.features.Sequence) or None in feature.shape:
         return table[key].to_pylist()
     values = to_numpy(table[key])
-    values = np.where(values == None, "", values) if values.dtype == object else values  # noqa: E711
+    if values.dtype == object:  # RLDS has no missing text
+        values = np.where(values == None, "", values)  # noqa: E711
     return values.reshape(len(table), *feature.shape)
 
-# %% ../../../../nbs/lib/formats/rlds/write/shard.ipynb #282d2a04
+
+def _field_values(field: Field, table: pa.Table, part: EpisodePart) -> Any:
+    if field.per_step:
+        return _step_values(field, feature_of(field.description), table, part)
+    if field.kind == "json":
+        return json.dumps(part.metadata.get(field.key), default=repr)
+    return part.metadata[field.key]
+
+# %% ../../../../nbs/lib/formats/rlds/write/shard.ipynb #e254b1f4
 def _require_room(part: EpisodePart, size: int) -> None:
     if size > MAX_RECORD_BYTES:
         raise OutputError(f"Episode {part.episode.episode_index} is over the 2 GiB that an RLDS record can hold.")
 
-# %% ../../../../nbs/lib/formats/rlds/write/shard.ipynb #37afa590
+
+def _image_features(part: EpisodePart, fields: Sequence[Field]) -> dict[str, list[bytes]]:
+    "The pieces of the protobuf `Feature` of each field of images, by its key."
+    features = {}
+    size = 0
+    for field in fields:
+        if field.per_step:
+            files = []
+            with located(part.episode.episode_index, field.key):
+                for data in image_files(part.episode.camera(field.key), feature_of(field.description)):
+                    stop_if_asked()
+                    size += len(data)
+                    _require_room(part, size)
+                    files.append(data)
+        else:
+            files = [part.metadata[field.key]]
+        features["/".join(field.path)] = bytes_feature(files)
+    return features
+
+# %% ../../../../nbs/lib/formats/rlds/write/shard.ipynb #ccfd44a7
+class _RecordWriter:
+    "Appends episodes to an open shard."
+
+    def __init__(self, file: BinaryIO, fields: Sequence[Field]) -> None:
+        self.file = file
+        self.image_fields = [field for field in fields if field.kind == "images"]
+        self.value_fields = [field for field in fields if field.kind != "images"]
+        self.features = tfds_features(self.value_fields)
+        self.serializer = tfds.core.example_serializer.ExampleSerializer(self.features.get_serialized_info())
+
+    def write(self, part: EpisodePart) -> dict[str, Any]:
+        "Write one record. The result is what the dataset's description needs to know about it."
+        table = part.episode.table()
+        values = nest_by_path((field.path, _field_values(field, table, part)) for field in self.value_fields)
+        example = self.serializer.get_tf_example(self.features.encode_example(values)).features.feature
+        pieces = {key: [example[key].SerializeToString()] for key in example}
+        payload = example_of(pieces | _image_features(part, self.image_fields))
+        size = sum(map(len, payload))
+        _require_room(part, size)
+        self.file.writelines(frame_record(*payload))
+        return {"bytes": size, "timestamps": off_grid(part.episode, table)}
+
+# %% ../../../../nbs/lib/formats/rlds/write/shard.ipynb #0105fbe0
 @dataclass(frozen=True)
 class ShardTask:
     "A TFRecord file of some episodes."
@@ -99,53 +152,15 @@ class ShardTask:
         return sum(len(part.episode) for part in self.parts)
 
     def run(self, path: Path) -> list[dict[str, Any]]:
-        features = tfds_features(field for field in self.fields if field.kind != "images")
-        serializer = tfds.core.example_serializer.ExampleSerializer(features.get_serialized_info())
-
-        def write(part: EpisodePart) -> dict[str, Any]:
-            table = part.episode.table()
-            values = features.encode_example(self._values(part, table))
-            example = serializer.get_tf_example(values).features.feature
-            payload = example_of({key: [example[key].SerializeToString()] for key in example} | self._images(part))
-            _require_room(part, size := sum(map(len, payload)))
-            file.writelines(framed(*payload))
-            return {"bytes": size, "timestamps": off_grid(part.episode, table)}
-
         results, errors = [], []
         with open(path, "wb") as file:
+            writer = _RecordWriter(file, self.fields)
             for part in self.parts:
                 try:
-                    results.append(write(part))
+                    results.append(writer.write(part))
                 except DamagedError as error:
                     errors.append(error)
-                    if not self.skip_broken:  # or else all damage is found at once, and the shard is made only twice
+                    if not self.skip_broken:
                         break
         raise_damage(errors)
         return results
-
-    def _values(self, part: EpisodePart, table: pa.Table) -> dict[str, Any]:
-        def value(field: Field) -> Any:
-            if field.path[0] == "steps":
-                return _step_values(field, feature_of(field.description), table, part)
-            return (
-                json.dumps(part.metadata.get(field.key), default=repr)
-                if field.kind == "json"
-                else part.metadata[field.key]
-            )
-
-        return nested((field.path, value(field)) for field in self.fields if field.kind != "images")
-
-    def _images(self, part: EpisodePart) -> dict[str, list[bytes]]:
-        features, size = {}, 0
-        for field in (field for field in self.fields if field.kind == "images"):
-            if field.path[0] != "steps":
-                features["/".join(field.path)] = bytes_feature([part.metadata[field.key]])
-                continue
-            files = []
-            with located(part.episode.episode_index, field.key):
-                for data in image_files(part.episode.camera(field.key), feature_of(field.description)):
-                    stop_if_asked()
-                    _require_room(part, size := size + len(data))
-                    files.append(data)
-            features["/".join(field.path)] = bytes_feature(files)
-        return features
