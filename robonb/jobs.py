@@ -85,11 +85,11 @@ class Job:
 # %% ../nbs/lib/jobs.ipynb #87eef445
 _REPORT_PARTS = {
     "stages.explore": ["start_tour", "tour_summary", "worst_first"],
-    "viz.pictures": ["counters", "table"],
     "viz.reports.clean": ["frames_around_cuts", "timeline"],
     "viz.reports.convert": ["edited_cameras"],
     "viz.reports.samples": ["result_picture"],
     "viz.reports.sheets": ["batch_sheet", "clip_sheet", "reconstruction_sheet", "stats_table", "task_counts"],
+    "viz.tables": ["counters", "table"],
 }
 
 

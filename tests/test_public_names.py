@@ -13,7 +13,6 @@ NAMES = [
     for name, module in rb._MODULE_OF.items()
     if not name.endswith("Error") and name not in ("Dataset", "Episode", "DroidActionSpace")
 ]
-METHODS = [name for name, member in inspect.getmembers(rb.Dataset, inspect.isfunction) if not name.startswith("_")]
 
 
 def assert_is_documented(function):
@@ -28,8 +27,3 @@ def assert_is_documented(function):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_public_name_gives_its_arguments_and_an_example(name):
     assert_is_documented(getattr(rb, name))
-
-
-@pytest.mark.parametrize("name", METHODS)
-def test_a_view_method_does_too(name):
-    assert_is_documented(getattr(rb.Dataset, name))

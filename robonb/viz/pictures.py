@@ -20,7 +20,6 @@ from PIL import Image
 
 from ..core.markup import Html, as_text
 from ..media.ranges import Array
-from .tables import counters, table  # noqa: F401  # the job notebooks import them from here
 
 # %% ../../nbs/lib/viz/pictures.ipynb #e70a72ed
 @dataclass(frozen=True)

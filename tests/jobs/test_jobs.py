@@ -105,7 +105,7 @@ def test_clean_from_a_terminal(tmp_path):
     assert_holds(f"{root}_cleaned", kept)
     assert contents(root) == before
     markup = "".join(shown_as(outputs, "text/html"))
-    assert "frozen_leadin_frames" in markup and "&lt;script&gt;" in markup and "<script>" not in markup
+    assert "frames with a zero pose" in markup and "&lt;script&gt;" in markup and "<script>" not in markup
     assert len(shown_as(outputs, "image/png")) == len(shown_as(outputs, "image/jpeg")) == 1
 
 

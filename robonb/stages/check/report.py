@@ -34,7 +34,8 @@ def _escaped(text: str) -> str:
 
 def _code(call: str) -> str:
     style = "white-space:pre-wrap;word-break:break-all;user-select:all"
-    return f'<code style="{style}">{html.escape(_printable(call))}</code>'
+    cell = f"import robonb as rb; {call}"  # a saved report's kernel has imported nothing
+    return f'<code style="{style}">{html.escape(_printable(cell))}</code>'
 
 # %% ../../../nbs/lib/stages/check/report.ipynb #26d1b8f3
 @dataclass(frozen=True)

@@ -20,9 +20,11 @@ from ...core.storage import is_url, local_path
 from ...data.columns import short_name
 from ...data.dataset import Dataset
 from ...data.edits.damage import despite_damage
+from ...data.edits.tasks import known_tasks
+from ...data.lazy import indexed
 from ...formats.registry import find_dataset
 from .file import EditEntry, read_edit_entries
-from .methods import METHODS, as_list, is_numbers, known_tasks, require_fitting
+from .methods import METHODS, as_list, is_numbers, require_fitting
 
 # %% ../../../nbs/lib/stages/edits/steps.ipynb #1a20a5c7
 @dataclass(frozen=True)
@@ -137,7 +139,7 @@ def _named_inputs(only: Sequence[str], views: Sequence[Dataset]) -> set[int]:
 def _names_in(view: Dataset, step: Step) -> set[str]:
     "The names that a step of this kind could use for an input."
     if step.method == "relabel":
-        return known_tasks(view)
+        return known_tasks(indexed(view).members)
     names = set(view.features)
     for camera in view.cameras:
         parts = camera.split(".")

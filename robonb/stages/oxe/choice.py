@@ -22,7 +22,7 @@ from ...formats.io import Opening, opened
 from ...formats.registry import RLDS, find_dataset, format_of
 from ...formats.rlds.folders import dataset_name, named_dataset
 from ...formats.rlds.known import Known
-from ...formats.rlds.read.dataset import RldsOrigin
+from ...formats.rlds.read.origin import RldsOrigin
 
 # %% ../../../nbs/lib/stages/oxe/choice.ipynb #2a9b6f90
 def _split_of_name(splits: Sequence[str], name: str, is_eval: bool) -> str:

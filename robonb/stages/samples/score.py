@@ -14,11 +14,10 @@ import numpy as np
 import pandas as pd
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
-from ...core.collection import is_set_aside
 from ...core.context import LOCAL, Context
 from ...core.errors import DamagedError, ParameterError, abbreviate, counted
 from ...core.parallel import parallel_map
-from ...core.storage import read_json
+from ...core.storage import is_set_aside, read_json
 from ...media.decode import read_frames
 from ...media.index import index_video
 from ...media.ranges import Array

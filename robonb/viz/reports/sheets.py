@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ...core.markup import Html, notice
+from ...core.storage import PathLike, local_path
 from ...data.columns import short_name
 from ...media.decode import read_frames
 from ...media.index import index_video
@@ -74,9 +75,9 @@ def _middle_frame(row: Mapping[str, Any], output_dir: Path) -> Captioned:
     return Captioned(frame, f"{camera}: {row['task']}")
 
 
-def clip_sheet(rows: Any, output_dir: Path, most: int = 12) -> Gallery | Html:
+def clip_sheet(rows: Any, output_dir: PathLike, most: int = 12) -> Gallery | Html:
     "The middle frame of some clips, and then up to four of them with red and blue swapped."
-    frames = [_middle_frame(rows[at], output_dir) for at in spread(len(rows), most).tolist()]
+    frames = [_middle_frame(rows[at], local_path(output_dir)) for at in spread(len(rows), most).tolist()]
     swapped = []
     for at in spread(len(frames), 4).tolist():
         swapped.append(Captioned(frames[at].frame[..., ::-1].copy(), "not in the clips", marked=True))

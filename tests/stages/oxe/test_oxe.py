@@ -361,7 +361,7 @@ def test_bridge_with_the_real_text_model(tmp_path):
 def test_the_job_from_a_terminal(tmp_path):
     code, shown, outputs = run_job("oxe", tmp_path)
     assert code == 0 and "Wrote 15 clips of 5 episodes" in shown and "Skipped 1 episode: no task" in shown
-    assert not [one.text for one in outputs if one.get("name") == "stderr" and "IProgress" not in one.text]
+    assert not [one.text for one in outputs if one.get("name") == "stderr"]
     assert len(shown_as(outputs, "image/jpeg")) == 1 and "failure" in shown_as(outputs, "text/html")[0]
     code, shown, _ = run_job("oxe", tmp_path, "-p", "dataset_path", BRIDGE)
     assert code == 1 and "output_dir" in last_line(shown)

@@ -448,7 +448,7 @@ def test_the_job_from_a_terminal(tmp_path):
     assert (
         code == 0 and "generated demo" in shown and "5 training episodes" in shown and shown_as(outputs, "image/jpeg")
     )
-    assert not [one.text for one in outputs if one.get("name") == "stderr" and "IProgress" not in one.text]
+    assert not [one.text for one in outputs if one.get("name") == "stderr"]
     output = next(tmp_path.glob("robonb-demo-*/output"))
     shutil.copy(output / "teleop/policy/0/video.mp4", output / "teleop/policy/0/mine.mp4")
     code, shown, outputs = run_job(
