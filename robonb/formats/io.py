@@ -27,16 +27,22 @@ from ..media.transforms import Resize
 
 Datasetlike = Dataset | Episode | PathLike
 
-# %% ../../nbs/lib/formats/io.ipynb #371a1e73
+# %% ../../nbs/lib/formats/io.ipynb #bd7d88b4
 @dataclass(frozen=True)
 class Opening(Options):
-    "What the files of some formats do not say."
+    """What the files of some formats do not say.
+
+    Args:
+        split: For RLDS, the split to read or a slice of it, such as "train[:100]".
+        fps: For RLDS, the control rate, where robonb does not know it.
+        bgr: For RLDS, whether the pictures store blue first, where robonb does not know it.
+    """
 
     split: str | None = None
     fps: float | None = None
     bgr: bool | None = None
 
-
+# %% ../../nbs/lib/formats/io.ipynb #3cd2c9a6
 def opened(path: PathLike, opening: Opening, context: Context) -> Dataset:
     "The dataset at a path."
     folder = input_path(path, context.cache_dir, context.force_download, context.credentials)
@@ -44,12 +50,12 @@ def opened(path: PathLike, opening: Opening, context: Context) -> Dataset:
     format, root = dataset_at(folder)
     given = {name: value for name, value in asdict(opening).items() if value is not None}
     for name in given.keys() - format.options:
-        takers = " and ".join(other.title for other in FORMATS if name in other.options)
-        raise ParameterError(f"{name} is for {takers}, and {root} is a {format.title} dataset.")
+        formats_with_option = " and ".join(other.title for other in FORMATS if name in other.options)
+        raise ParameterError(f"{name} is for {formats_with_option}, and {root} is a {format.title} dataset.")
     dataset: Dataset = loaded(format.reader)(root, context, **given)
     return dataset
 
-
+# %% ../../nbs/lib/formats/io.ipynb #d9b588ab
 @checked
 def open_dataset(
     path: PathParameter,
@@ -61,17 +67,31 @@ def open_dataset(
     force_download: bool = False,
     credentials: PathParameter | None = None,
 ) -> Dataset:
-    """The dataset in a folder or at a URL. Only its metadata is read.
+    """Open the dataset in a folder or at a URL.
 
-    `split`, `fps` and `bgr` are for RLDS: the split or a slice of it, and the control rate and channel order where
-    robonb does not know them.
+    The format is told from the files. Opening reads the metadata and samples a few files, so it is quick for a dataset
+    of any size. Rows and pictures are read when you ask for them.
 
-    >>> rb.open_dataset("recordings/monday")
+    Args:
+        path: The folder or URL of a LeRobot (v2.0, v2.1 or v3.0) or RLDS dataset.
+        split: For RLDS, the split to read or a slice of it, such as "train[:100]".
+        fps: For RLDS, the control rate, where robonb does not know it.
+        bgr: For RLDS, whether the pictures store blue first, where robonb does not know it.
+        cache_dir: The folder that keeps downloads and indexes. By default it is `~/.cache/robonb`.
+        force_download: Whether to ask a URL for its files again, instead of using the last listing.
+        credentials: A JSON file with the endpoint and the keys for a private bucket.
+
+    Returns:
+        A `Dataset`, which is a sequence of episodes.
+
+    Example:
+        >>> rb.open_dataset("recordings/monday")
+        >>> rb.open_dataset("recordings/monday")[0]["action"]
     """
     context = Context(cache_dir=cache_dir, credentials=credentials, force_download=force_download)
     return opened(path, Opening(split, fps, bgr), context)
 
-# %% ../../nbs/lib/formats/io.ipynb #979cde07
+# %% ../../nbs/lib/formats/io.ipynb #60ef13db
 def as_dataset(given: Any, context: Context = LOCAL) -> Dataset:
     "A dataset as it is, an episode as a dataset of one, or the dataset at a path."
     if isinstance(given, Dataset):
@@ -83,21 +103,31 @@ def as_dataset(given: Any, context: Context = LOCAL) -> Dataset:
     hint = " Join several with rb.concat([a, b])." if isinstance(given, list | tuple) else ""
     raise ParameterError(f"Give a dataset, a view or a path, not a {type(given).__name__}.{hint}")
 
-
+# %% ../../nbs/lib/formats/io.ipynb #6f1852b7
 @checked
 def concat(datasets: Any) -> Dataset:
-    """The episodes of several datasets, views, episodes or paths, in order. Tasks are joined by their text.
+    """Join datasets into one view, with their episodes in the order given.
 
-    >>> rb.concat([monday, tuesday[2][45:], "recordings/wednesday"])
+    Tasks are joined by their text. Nothing is copied until the view is written.
+
+    Args:
+        datasets: A list of datasets, views, single episodes or paths.
+
+    Returns:
+        A `Dataset` with all their episodes.
+
+    Example:
+        >>> rb.concat([monday, tuesday[2][45:], "recordings/wednesday"])
     """
     is_list = isinstance(datasets, Iterable) and not isinstance(datasets, str)
-    if not (parts := [as_dataset(part) for part in datasets] if is_list else []):
+    parts = [as_dataset(part) for part in datasets] if is_list else []
+    if not parts:
         raise ParameterError("concat takes a list of one or more datasets, as in rb.concat([monday, tuesday]).")
     from robonb.data.merging.merge import merged  # opening a dataset need not load it
 
     return merged(parts)
 
-# %% ../../nbs/lib/formats/io.ipynb #e88779d0
+# %% ../../nbs/lib/formats/io.ipynb #3f8ffe2a
 def writer_for(
     sources: Sequence[Origin],
     output_path: PathLike | None,
@@ -117,18 +147,21 @@ def writer_for(
         request=request,
         appends=options.in_place and len(set(roots)) > 1,
     )
-    kind: type[Writer[Any, Any]] = loaded(written_format(version).writer or "")
-    return kind(checked_destination(roots, destination), version, options, context)
+    writer_class: type[Writer[Any, Any]] = loaded(written_format(version).writer or "")
+    return writer_class(checked_destination(roots, destination), version, options, context)
 
-
+# %% ../../nbs/lib/formats/io.ipynb #26a23a0b
 def with_size(dataset: Dataset, size: Any) -> Dataset:
     "A view with every camera at `size`: one number for a square, or (height, width), of which one may be None."
     sides = [size, size] if size is None or isinstance(size, Integral) else size
     if not isinstance(sides, list | tuple) or len(sides) != 2:
         raise ParameterError(f"A size is one number, or (height, width), as in size=(240, 320); not {size!r}.")
-    return dataset if sides[0] is None and sides[1] is None else dataset.map_frames(Resize(*sides))
+    height, width = sides
+    if height is None and width is None:
+        return dataset
+    return dataset.map_frames(Resize(height, width))
 
-# %% ../../nbs/lib/formats/io.ipynb #ce0f0685
+# %% ../../nbs/lib/formats/io.ipynb #d3cad320
 @public
 def write_dataset(
     dataset: Any,
@@ -141,9 +174,24 @@ def write_dataset(
     options: Writing,
     context: Context,
 ) -> WriteResult:
-    """Write a dataset or a view, by default in its source's format. The output appears whole or not at all.
+    """Write a dataset or a view as a new dataset.
 
-    >>> rb.write_dataset(view, "out", format="v3.0")
+    The output appears whole or not at all. The source changes only with `in_place=True`.
+
+    Args:
+        dataset: A dataset, a view, one episode or a path.
+        output_path: The folder to write. Leave it out only with `in_place=True`.
+        format: "v2.1", "v3.0" or "rlds". By default it is the source's format, and v2.0 becomes v2.1.
+        size: A new size for every camera: one number for a square, or (height, width). A side that is None keeps
+            the proportions.
+        state_keys: The columns to join as `observation.state`.
+        action_keys: The columns to join as `action`.
+
+    Returns:
+        A `WriteResult`, with the output's `path` and `notes` on what was changed or left out.
+
+    Example:
+        >>> rb.write_dataset(view, "out", format="v3.0")
     """
     view = with_size(as_dataset(dataset, context), size)
     if options.in_place and len({origin.root for origin in view.origins}) > 1:

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['STANDARD_PATHS', 'INFO', 'MODALITY', 'STATS', 'EPISODES_JSONL', 'EPISODE_STATS', 'EPISODES_FOLDER', 'TASKS_JSONL',
-           'PROVENANCE', 'MODALITY_SECTIONS', 'LABEL_TABLES', 'PathTemplate', 'is_own_copy']
+           'PROVENANCE', 'MODALITY_SECTIONS', 'LABEL_TABLES', 'PathTemplate', 'standard_template', 'is_own_copy']
 
 # %% ../../../nbs/lib/formats/lerobot/layout.ipynb #d52471fe
 import functools
@@ -24,21 +24,39 @@ STANDARD_PATHS = {  # data, video
         "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
     ),
 }
-INFO, MODALITY, STATS = "meta/info.json", "meta/modality.json", "meta/stats.json"
-EPISODES_JSONL, EPISODE_STATS, EPISODES_FOLDER = "meta/episodes.jsonl", "meta/episodes_stats.jsonl", "meta/episodes"
-TASKS_JSONL, PROVENANCE = "meta/tasks.jsonl", "meta/provenance.jsonl"
+INFO = "meta/info.json"
+MODALITY = "meta/modality.json"
+STATS = "meta/stats.json"
+EPISODES_JSONL = "meta/episodes.jsonl"
+EPISODE_STATS = "meta/episodes_stats.jsonl"
+EPISODES_FOLDER = "meta/episodes"
+TASKS_JSONL = "meta/tasks.jsonl"
+PROVENANCE = "meta/provenance.jsonl"
 MODALITY_SECTIONS = ("state", "action", "video", "annotation")
 LABEL_TABLES = {"task": "meta/tasks.parquet", "subtask": "meta/subtasks.parquet"}
 
-_inside = functools.lru_cache(maxsize=1024)(inside)  # each episode asks for its paths several times
+# %% ../../../nbs/lib/formats/lerobot/layout.ipynb #d93283e7
 _ROLES = {"chunk": "chunk", "file": "file|part|shard", "camera": "key|cam|view|name|video$", "episode": "ep|index|id"}
 
-# %% ../../../nbs/lib/formats/lerobot/layout.ipynb #1dbe58e7
+
+def _placeholder_role(name: str, spec: str) -> str | None:
+    "What a placeholder stands for, if its name says so and its format `spec` suits that."
+    for role, words in _ROLES.items():
+        if re.search(words, name.lower()):
+            allowed_spec = "s?" if role == "camera" else r"(0?\d{1,2})?d?"
+            return role if re.fullmatch(allowed_spec, spec) else None
+    return None
+
+# %% ../../../nbs/lib/formats/lerobot/layout.ipynb #c9313fcc
+_inside = functools.lru_cache(maxsize=1024)(inside)  # each episode asks for its paths several times
+
+
 class PathTemplate:
     "A path template of info.json, in terms of `chunk`, `file`, `episode` and `camera`."
 
     def __init__(self, root: Path, template: str) -> None:
-        self.root, self.pattern = root, ""
+        self.root = root
+        self.pattern = ""
         try:
             parts = list(string.Formatter().parse(template))
         except (ValueError, TypeError):
@@ -47,8 +65,8 @@ class PathTemplate:
             self.pattern += literal.replace("{", "{{").replace("}", "}}")
             if name is None:
                 continue
-            role = next((role for role, words in _ROLES.items() if re.search(words, name.lower())), None)
-            if not role or not re.fullmatch("s?" if role == "camera" else r"(0?\d{1,2})?d?", spec or ""):
+            role = _placeholder_role(name, spec or "")
+            if role is None:
                 raise DamagedError("bad-template", root / INFO, f"the meaning of {{{name}}} in {template!r} is unknown")
             self.pattern += f"{{{role}:{spec}}}"
         self.packed = "{episode:" not in self.pattern
@@ -61,6 +79,12 @@ class PathTemplate:
         pattern = re.sub(r"{(chunk|file|episode):\w*}", "[0-9]*", self.pattern).format(camera=camera)
         files = self.root.glob(str(inside(self.root, pattern).relative_to(self.root)))
         return sorted(files, key=lambda path: [int(digits) for digits in re.findall(r"\d+", str(path))])
+
+# %% ../../../nbs/lib/formats/lerobot/layout.ipynb #3878d20a
+def standard_template(root: Path, version: str, camera: str = "") -> PathTemplate:
+    "lerobot's own template for the videos of a camera, or without one for the data files."
+    data, video = STANDARD_PATHS[version]
+    return PathTemplate(root, video if camera else data)
 
 # %% ../../../nbs/lib/formats/lerobot/layout.ipynb #2a65b120
 def is_own_copy(root: Path) -> bool:

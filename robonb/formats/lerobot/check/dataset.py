@@ -5,7 +5,7 @@ __all__ = ['root_causes', 'inspect_lerobot']
 
 # %% ../../../../nbs/lib/formats/lerobot/check/dataset.ipynb #c00d3d02
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,10 +13,11 @@ from pathlib import Path
 from ....core.context import LOCAL, Context
 from ....core.errors import DamagedError, abbreviate
 from ....core.remote import fetch
+from ....data.dataset import Dataset
 from ....data.numbering import label_columns
 from ...check_codes import Defect, Inspection, collecting
 from .. import layout
-from .episode import Examined, examine
+from .episode import EpisodeFindings, examine
 from .files import check_layout, check_schemas
 from .groot import check_modality, groot_gaps
 from robonb.formats.lerobot.check.meta import (
@@ -31,6 +32,8 @@ from .stats import check_stats
 from ..read.dataset import LeRobotOrigin, open_lerobot
 
 _FEW_EPISODES = 200
+
+# %% ../../../../nbs/lib/formats/lerobot/check/dataset.ipynb #c2505ce0
 _AFTER_LOST_ROWS = {"wrong-total", "wrong-splits", "wrong-index", "wrong-row-range", "row-order", "stale-stats"}
 _CONSEQUENCES = {
     "length-mismatch": _AFTER_LOST_ROWS | {"window-shifted"},
@@ -45,69 +48,100 @@ _CONSEQUENCES = {
     "wrong-total": {"wrong-splits"},
 }
 
-# %% ../../../../nbs/lib/formats/lerobot/check/dataset.ipynb #f0b8d1ec
+# %% ../../../../nbs/lib/formats/lerobot/check/dataset.ipynb #a728c7ff
 def root_causes(defects: Sequence[Defect]) -> list[Defect]:
     "The defects that no other explains. One that stops lerobot gives way only to another that does."
-    as_output_error: dict[str, bool] = {}
+    explained: set[str] = set()
+    explained_by_error: set[str] = set()
     for cause in defects:
-        for code in _CONSEQUENCES.get(cause.code, ()):
-            as_output_error[code] = as_output_error.get(code, False) or cause.stops_lerobot
+        consequences = _CONSEQUENCES.get(cause.code, set())
+        explained |= consequences
+        if cause.stops_lerobot:
+            explained_by_error |= consequences
     unpaired = {defect.episode for defect in defects if defect.code in ("skipped-frames", "frame-count")}
-    return [
-        defect
-        for defect in defects
-        if not (defect.code in as_output_error and (as_output_error[defect.code] or not defect.stops_lerobot))
-        and not (defect.code == "timestamps" and defect.episode in unpaired)
-    ]
 
-# %% ../../../../nbs/lib/formats/lerobot/check/dataset.ipynb #a728c7ff
-def _across_episodes(origin: LeRobotOrigin, examined: Sequence[Examined]) -> Iterator[Defect]:
+    def is_explained(defect: Defect) -> bool:
+        if defect.code == "timestamps" and defect.episode in unpaired:
+            return True
+        return defect.code in (explained_by_error if defect.stops_lerobot else explained)
+
+    return [defect for defect in defects if not is_explained(defect)]
+
+# %% ../../../../nbs/lib/formats/lerobot/check/dataset.ipynb #c2053cfb
+def _across_episodes(origin: LeRobotOrigin, examined: Sequence[EpisodeFindings]) -> Iterator[Defect]:
     for camera in origin.videos:
-        if len(codecs := {one.codecs[camera] for one in examined if camera in one.codecs}) > 1:
+        codecs = {one.codecs[camera] for one in examined if camera in one.codecs}
+        if len(codecs) > 1:
             yield Defect("mixed-codecs", abbreviate(sorted(codecs)), key=camera)
     for recording in origin.recordings:
         if recording.discarded:
             yield Defect("discarded-episodes", episode=recording.episode_index)
 
-
-def _blame_declared_rate(found: Inspection, origin: LeRobotOrigin, examined: Sequence[Examined]) -> None:
-    "Where every timestamp and every video contradict info.json in the same way, it is info.json that is wrong."
+# %% ../../../../nbs/lib/formats/lerobot/check/dataset.ipynb #0dec6bf1
+def _blame_declared_rate(found: Inspection, origin: LeRobotOrigin, examined: Sequence[EpisodeFindings]) -> None:
+    "Replace the defects of timing by one of info.json, if its rate explains them all."
     rates = [rate for one in examined for rate in one.rates.values()]
     witnesses = {name for one in examined for name in one.rates}
     if "timestamp" not in witnesses or len(witnesses) < 2 or math.isclose(rates[0], origin.fps, rel_tol=5e-4):
         return
     if all(math.isclose(rate, rates[0], rel_tol=1e-4) for rate in rates):
         found.defects = [one for one in found.defects if one.code not in ("timestamps", "video-off-grid")]
-        detail, path = f"it says {origin.fps:g} fps, and they run at {rates[0]:.5g}", origin.root / layout.INFO
+        detail = f"it says {origin.fps:g} fps, and they run at {rates[0]:.5g}"
+        path = origin.root / layout.INFO
         found.defects.append(Defect("wrong-fps", detail, path, key="fps", lerobot=origin.format != "v3.0"))
         found.rewritable = False
 
-# %% ../../../../nbs/lib/formats/lerobot/check/dataset.ipynb #1a98b1fd
-def inspect_lerobot(root: Path, context: Context = LOCAL, deep: bool = False) -> Inspection:
-    "Everything that is wrong with the dataset in a folder."
-    fetch([root])
-    found, dataset = Inspection(root, rewritable=True), None
-    with collecting(found.defects):
-        if not len(opened := open_lerobot(root, context)):
+# %% ../../../../nbs/lib/formats/lerobot/check/dataset.ipynb #822f9bca
+def _open_for_check(root: Path, context: Context, defects: list[Defect]) -> tuple[Dataset, Mapping[str, str]] | None:
+    "The dataset and its label columns. If there is none to check, the reason is added to `defects`."
+    with collecting(defects):
+        dataset = open_lerobot(root, context)
+        if not len(dataset):
             raise DamagedError("no-episodes", root / "meta", "no episode with a frame is listed")
-        labels, dataset = label_columns(opened.description, opened.origins), opened
-    if dataset is None:
+        return dataset, label_columns(dataset.description, dataset.origins)
+    return None
+
+# %% ../../../../nbs/lib/formats/lerobot/check/dataset.ipynb #aafb1400
+def _dataset_checks(origin: LeRobotOrigin, examined: Sequence[EpisodeFindings]) -> list[Iterator[Defect]]:
+    tables = [one.table for one in examined if one.table]
+    moments = {one.table.episode_index: one.moments for one in examined if one.table}
+    return [
+        check_interruption(origin),
+        check_notes(origin),
+        check_info(origin),
+        check_json_text(origin),
+        check_tasks(origin),
+        check_episodes_table(origin),
+        check_modality(origin),
+        check_layout(origin, tables),
+        check_schemas(origin, tables),
+        check_stats(origin, moments),
+        _across_episodes(origin, examined),
+    ]
+
+# %% ../../../../nbs/lib/formats/lerobot/check/dataset.ipynb #0d3df2ef
+def inspect_lerobot(root: Path, context: Context = LOCAL, deep: bool = False) -> Inspection:
+    "Everything that is wrong with the dataset in a folder. With `deep`, every picture is decoded too."
+    fetch([root])
+    found = Inspection(root, rewritable=True)
+    opened = _open_for_check(root, context, found.defects)
+    if opened is None:
         return found
+    dataset, labels = opened
     origin = dataset.origins[0]
     assert isinstance(origin, LeRobotOrigin)
     if not (context.num_workers or context.executor or deep) and origin.videos and len(dataset) < _FEW_EPISODES:
         context = replace(context, num_workers=1)  # this is mostly Python, where threads only take turns
     examined = context.on_workers(partial(examine, labels=labels, deep=deep), list(dataset), "Checking")
-    found.origin, found.cameras = origin, dataset.cameras
-    found.episodes, found.frames = len(dataset), dataset.total_frames
+
+    found.origin = origin
+    found.cameras = dataset.cameras
+    found.episodes = len(dataset)
+    found.frames = dataset.total_frames
     found.groot = groot_gaps(origin, {codec for one in examined for codec in one.codecs.values()})
-    found.defects += [defect for one in examined for defect in one.defects]
-    tables = [one.table for one in examined if one.table]
-    moments = {one.table.episode_index: one.moments for one in examined if one.table}
-    of_metadata = check_interruption, check_notes, check_info, check_json_text, check_tasks, check_episodes_table
-    checks = [check(origin) for check in (*of_metadata, check_modality)]  # generators: each runs when it is read
-    checks += [check_layout(origin, tables), check_schemas(origin, tables), check_stats(origin, moments)]
-    for defects in (*checks, _across_episodes(origin, examined)):
+    for one in examined:
+        found.defects += one.defects
+    for defects in _dataset_checks(origin, examined):
         with collecting(found.defects):
             found.defects += defects
     _blame_declared_rate(found, origin, examined)

@@ -24,14 +24,15 @@ def _loaded_by_lerobot(origin: LeRobotOrigin) -> list[Path]:
     return sorted(origin.root.glob("data/*/*.parquet" if origin.format == "v3.0" else "data/**/[!._]*.parquet"))
 
 
-def _in_place(tables: list[StoredTable], loaded: list[Path]) -> bool:
+def _rows_are_in_order(tables: list[StoredTable], loaded: list[Path]) -> bool:
     "Whether counting through the `loaded` files finds each episode's rows where the lengths say."
-    firsts, count = {}, 0
+    firsts = {}  # by file, the number of its first row
+    count = 0
     known = {table.path: table.length for table in tables if table.rows is None}
     for path in loaded:
         firsts[path] = count
         try:
-            count += known.get(path) or parquet_outline(path)[1]
+            count += known.get(path) or parquet_outline(path).rows
         except DamagedError:
             return False
     for table in tables:
@@ -42,7 +43,8 @@ def _in_place(tables: list[StoredTable], loaded: list[Path]) -> bool:
 
 
 def _stray_files(origin: LeRobotOrigin) -> list[Path]:
-    own, root = origin.own_files(), origin.root
+    root = origin.root
+    own = origin.own_files()
     # Each folder is walked by itself, since it may be a link to another disk.
     names = [f"{folder}/{name}" for folder in ("data", "videos") for name in walk_files(root / folder)]
     return [root / name for name in names if name.endswith((".parquet", ".mp4")) and name not in own]
@@ -53,12 +55,13 @@ def check_layout(origin: LeRobotOrigin, tables: list[StoredTable]) -> Iterator[D
     loaded = _loaded_by_lerobot(origin)
     strays = _stray_files(origin)
     complete = len(tables) == len(origin.entries)
-    misplaced = complete and not _in_place(tables, loaded)
+    misplaced = complete and not _rows_are_in_order(tables, loaded)
     extra = set(loaded) & set(strays)
     for path in strays:
         # The newer reader stops at total_frames, so it never reaches rows after the last episode's.
         stops = path in extra and (misplaced or origin.format != "v3.0")
-        yield Defect("stray-file", "lerobot loads every table under data/" * stops, path, lerobot=stops)
+        detail = "lerobot loads every table under data/" if stops else ""
+        yield Defect("stray-file", detail, path, lerobot=stops)
     if origin.holds_unlisted_rows():
         listed = {entry["episode_index"] for entry in origin.entries}
         for number, places in origin.data.found_by_number.items():
@@ -70,33 +73,39 @@ def check_layout(origin: LeRobotOrigin, tables: list[StoredTable]) -> Iterator[D
         if folder.is_dir() and next(walk_files(folder), None):
             yield Defect("leftover", "", folder)
 
-# %% ../../../../nbs/lib/formats/lerobot/check/files.ipynb #1f5a3145
+# %% ../../../../nbs/lib/formats/lerobot/check/files.ipynb #0e88d6dd
 def _axes(kind: pa.DataType) -> int:
+    "How deeply a type's values are nested in lists."
     kind = kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
     is_list = hasattr(kind, "value_type") and not pa.types.is_dictionary(kind)
     return 1 + _axes(kind.value_type) if is_list else 0
 
 
+def _check_nesting(path: Path, schema: pa.Schema, name: str, shape: tuple[int, ...], is_v3: bool) -> Iterator[Defect]:
+    axes = _axes(schema.field(name).type)
+    if shape == (1,) and axes:
+        compared = {"timestamp", "episode_index"} & set(schema.names)  # the older lerobot wants them in one shape
+        differ = len({_axes(schema.field(other).type) for other in compared}) > 1
+        yield Defect("scalar-as-list", "", path, key=name, lerobot=is_v3 or (name in compared and differ))
+    elif shape != (1,) and axes != len(shape):
+        yield Defect("wrong-nesting", f"{list(shape)} is stored with {axes} axes", path, key=name)
+
+# %% ../../../../nbs/lib/formats/lerobot/check/files.ipynb #342542f1
 def _check_schema(origin: LeRobotOrigin, path: Path, schema: pa.Schema, first: bool) -> Iterator[Defect]:
-    newer, described = origin.format == "v3.0", (schema.metadata or {}).get(b"huggingface", b"")
-    if not newer and re.search(rb'"_type":\s*"List"', described):
+    is_v3 = origin.format == "v3.0"
+    described = (schema.metadata or {}).get(b"huggingface", b"")
+    if not is_v3 and re.search(rb'"_type":\s*"List"', described):
         yield Defect("list-metadata", "", path, lerobot=first)
     if any(name.startswith(PANDAS_INDEX) for name in schema.names):
-        yield Defect("undeclared-column", "", path, lerobot=newer)
-    compared = {"timestamp", "episode_index"} & set(schema.names)  # the older lerobot wants them in one shape
-    unlike = len({_axes(schema.field(name).type) for name in compared}) > 1
+        yield Defect("undeclared-column", "", path, lerobot=is_v3)
     for name, (dtype, shape) in origin.types.items():
         if name not in schema.names:
-            yield Defect("missing-column", "", path, key=name, lerobot=newer or name not in ("index", "frame_index"))
+            yield Defect("missing-column", "", path, key=name, lerobot=is_v3 or name not in ("index", "frame_index"))
         elif dtype == "image":
-            if not newer and first and not re.search(rb'"_type":\s*"Image"', described):
+            if not is_v3 and first and not re.search(rb'"_type":\s*"Image"', described):
                 yield Defect("unmarked-images", "the parquet metadata does not call them Image", path, key=name)
         elif dtype in NUMERIC_DTYPES | {"string"} and -1 not in shape:
-            axes = _axes(schema.field(name).type)
-            if shape == (1,) and axes:
-                yield Defect("scalar-as-list", "", path, key=name, lerobot=newer or (name in compared and unlike))
-            elif shape != (1,) and axes != len(shape):
-                yield Defect("wrong-nesting", f"{list(shape)} is stored with {axes} axes", path, key=name)
+            yield from _check_nesting(path, schema, name, shape, is_v3)
 
 
 def check_schemas(origin: LeRobotOrigin, tables: list[StoredTable]) -> Iterator[Defect]:

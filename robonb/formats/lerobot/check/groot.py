@@ -20,7 +20,7 @@ from ..read.dataset import LeRobotOrigin
 
 _DEFAULT_COLUMNS = {"state": "observation.state", "action": "action"}
 
-# %% ../../../../nbs/lib/formats/lerobot/check/groot.ipynb #e8756478
+# %% ../../../../nbs/lib/formats/lerobot/check/groot.ipynb #a83f109d
 def _entry_fault(section: str, name: str, entry: Mapping[str, Any], features: Features) -> str:
     if section == "video":
         camera = modality_camera(name, entry)
@@ -28,19 +28,23 @@ def _entry_fault(section: str, name: str, entry: Mapping[str, Any], features: Fe
     column = entry.get("original_key") or _DEFAULT_COLUMNS.get(section, f"annotation.{name}")
     if column not in features:
         return f"names {column}, which is not stored"
-    start, end, width = entry.get("start"), entry.get("end"), math.prod(features[column]["shape"])
+    if section == "annotation":
+        return ""
+    start, end = entry.get("start"), entry.get("end")
+    width = math.prod(features[column]["shape"])
     fits = isinstance(start, int) and isinstance(end, int) and 0 <= start < end <= width
-    return "" if fits or section == "annotation" else f"takes {start}:{end} of the {width} values of {column}"
+    return "" if fits else f"takes {start}:{end} of the {width} values of {column}"
 
 
 def check_modality(origin: LeRobotOrigin) -> Iterator[Defect]:
     "Every entry of modality.json must name something that is stored."
+    modality = origin.modality or {}
     for section in layout.MODALITY_SECTIONS:
-        for name, entry in ((origin.modality or {}).get(section) or {}).items():
+        for name, entry in (modality.get(section) or {}).items():
             if fault := _entry_fault(section, name, entry or {}, origin.features):
                 yield Defect("bad-modality", f"{section}.{name} {fault}", origin.root / layout.MODALITY)
     template = origin.info.get("mask_path")
-    if (origin.modality or {}).get("mask") and not (isinstance(template, str) and fits_a_file(origin.root, template)):
+    if modality.get("mask") and not (isinstance(template, str) and fits_a_file(origin.root, template)):
         yield Defect("bad-modality", "it names masks, and mask_path leads to none", origin.root / layout.MODALITY)
 
 # %% ../../../../nbs/lib/formats/lerobot/check/groot.ipynb #70530ff5
@@ -56,7 +60,7 @@ def starter_modality(features: Features) -> dict[str, Any] | None:
     modality["video"] = {short_name(name): {"original_key": name} for name in videos}
     return modality | {"annotation": {"human.task_description": {"original_key": "task_index"}}}
 
-# %% ../../../../nbs/lib/formats/lerobot/check/groot.ipynb #b5494176
+# %% ../../../../nbs/lib/formats/lerobot/check/groot.ipynb #fabd8097
 def _add_stats_gaps(origin: LeRobotOrigin, gaps: GrootGaps) -> None:
     stats: dict[str, Any] = {}
     with suppress(DamagedError):  # damage is a finding already
@@ -71,15 +75,17 @@ def _add_stats_gaps(origin: LeRobotOrigin, gaps: GrootGaps) -> None:
         gaps.advice.append(f"Leave them out with ds.drop_columns({matrices!r}), and check that view.")
         gaps.curable = False
 
-
+# %% ../../../../nbs/lib/formats/lerobot/check/groot.ipynb #40faf758
 def groot_gaps(origin: LeRobotOrigin, codecs: Collection[str]) -> GrootGaps:
     "What GR00T needs beyond what lerobot does."
-    gaps, features = GrootGaps(), dict(origin.features)
+    gaps = GrootGaps()
+    features = dict(origin.features)
     if origin.format == "v3.0":
         gaps.reasons.append("It is stored as v3.0")
     if "av1" in codecs:
         gaps.advice.append("Its decord backend cannot read AV1: use torchcodec, or convert with codec='h264'.")
-    if not origin.videos and (images := colour_cameras(features)):
+    images = colour_cameras(features)
+    if images and not origin.videos:
         gaps.reasons.append("Its cameras are images, and GR00T reads only video")
         gaps.arguments.append("codec='h264'")
         features |= {name: {**features[name], "dtype": "video"} for name in images}

@@ -8,7 +8,8 @@ import codecs
 import re
 import string
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,8 @@ from ....data.columns import CAMERA_DTYPES, NUMERIC_DTYPES, picture_shape
 from ...check_codes import Defect
 from .. import layout
 from ..read.dataset import LeRobotOrigin
+from ..read.extras import read_splits
 from ..read.metadata import episode_tables, stored_entries
-from ..write.extras import read_splits
 
 _READ_BY_V2 = ("timestamp", "episode_index", "task_index")  # lerobot 0.3.3 never looks at the other bookkeeping
 _MOST_LOST = 100_000  # to name, since total_episodes may be nonsense
@@ -37,50 +38,59 @@ def _total_stops_lerobot(origin: LeRobotOrigin, key: str) -> bool:
 def _label_stops_lerobot(origin: LeRobotOrigin) -> bool:
     "Each lerobot refuses only labels older than its own, and picks the file of statistics by the label."
     label = re.fullmatch(r"v?(\d{1,4})(?:\.(\d{1,4}))?", str(origin.info.get("codebase_version")))
-    if not label or int(label[1]) < int(origin.format[1]):
+    if not label:
         return True
-    return origin.format == "v2.0" and (int(label[1]), int(label[2] or 0)) > (2, 0)
+    major, minor = int(label[1]), int(label[2] or 0)
+    if major < int(origin.format[1]):
+        return True
+    return origin.format == "v2.0" and (major, minor) > (2, 0)
 
 # %% ../../../../nbs/lib/formats/lerobot/check/meta.ipynb #4abacb08
-def _weigh_dtype(origin: LeRobotOrigin, note: Note) -> Defect:
-    declared, stored = (
-        str(features[note.place].get("dtype")) for features in (origin.info["features"], origin.features)
-    )
-    numbers = declared in NUMERIC_DTYPES and stored in NUMERIC_DTYPES
-    fits = numbers and (np.dtype(declared).kind == "f" or np.can_cast(stored, declared))
-    stops = origin.format == "v3.0" or not numbers  # only the newer reader casts
+def _note_stops_lerobot(origin: LeRobotOrigin, note: Note) -> bool:
+    is_v3 = origin.format == "v3.0"
+    if note.code == "wrong-total":
+        return _total_stops_lerobot(origin, note.place)
+    if note.code == "wrong-version":
+        return _label_stops_lerobot(origin)
+    if note.code == "missing-column":
+        return is_v3 or note.place in _READ_BY_V2
+    if note.code == "absent-feature":
+        return is_v3 or note.place in ("action", "observation.state")
+    if note.code in ("scalar-as-list", "undeclared-column"):
+        return is_v3
+    return True
+
+# %% ../../../../nbs/lib/formats/lerobot/check/meta.ipynb #4264ef7f
+def _dtype_defect(origin: LeRobotOrigin, note: Note) -> Defect:
+    declared = str(origin.info["features"][note.place].get("dtype"))
+    stored = str(origin.features[note.place].get("dtype"))
+    are_numbers = declared in NUMERIC_DTYPES and stored in NUMERIC_DTYPES
+    fits = are_numbers and (np.dtype(declared).kind == "f" or np.can_cast(stored, declared))
+    stops = origin.format == "v3.0" or not are_numbers  # only the newer reader casts
     code = "other-precision" if fits else note.code
     return Defect(code, note.text, origin.root / layout.INFO, key=note.place, lerobot=stops)
 
-
-def _weigh(origin: LeRobotOrigin, note: Note) -> Defect:
+# %% ../../../../nbs/lib/formats/lerobot/check/meta.ipynb #8fe659c6
+def _note_as_defect(origin: LeRobotOrigin, note: Note) -> Defect:
     if note.code == "wrong-dtype":
-        return _weigh_dtype(origin, note)
+        return _dtype_defect(origin, note)
     if note.code in ("empty-episode", "wrong-length"):
         return Defect(note.code, episode=int(note.place.split()[-1]))
     if note.code == "bad-modality":
         return Defect(note.code, note.text.partition(": ")[2], origin.root / layout.MODALITY)
     if note.code == "unsure-task":  # the episodes that it misleads say so
         return Defect(note.code, key=note.place, lerobot=False, groot=False)
-    stops, newer = True, origin.format == "v3.0"
-    if note.code == "wrong-total":
-        stops = _total_stops_lerobot(origin, note.place)
-    elif note.code == "wrong-version":
-        stops = _label_stops_lerobot(origin)
-    elif note.code in ("missing-column", "scalar-as-list"):
-        stops = newer or (note.code == "missing-column" and note.place in _READ_BY_V2)
-    elif note.code in ("absent-feature", "undeclared-column"):
-        stops = newer or (note.code == "absent-feature" and note.place in ("action", "observation.state"))
     detail = note.text if note.code.startswith("wrong-") or "pandas" in note.text else ""
+    stops = _note_stops_lerobot(origin, note)
     return Defect(note.code, detail, origin.root / layout.INFO, key=note.place or None, lerobot=stops)
 
-
+# %% ../../../../nbs/lib/formats/lerobot/check/meta.ipynb #84b0b32f
 def check_notes(origin: LeRobotOrigin) -> Iterator[Defect]:
-    "What the reader read around."
+    "The problems that the reader corrected while reading."
     absent = {note.place for note in origin.notes if note.code == "absent-camera"}
     for note in origin.notes:
         if note.code != "interrupted-recording" and (note.place not in absent or note.code == "absent-camera"):
-            yield _weigh(origin, note)
+            yield _note_as_defect(origin, note)
 
 
 def check_interruption(origin: LeRobotOrigin) -> Iterator[Defect]:
@@ -91,11 +101,29 @@ def check_interruption(origin: LeRobotOrigin) -> Iterator[Defect]:
         for number in found.lost[:_MOST_LOST]:
             yield Defect("lost-episodes", "their rows cannot be recovered", found.path, number)
 
-# %% ../../../../nbs/lib/formats/lerobot/check/meta.ipynb #8fe659c6
+# %% ../../../../nbs/lib/formats/lerobot/check/meta.ipynb #ed5af555
 def _placeholders(template: str) -> set[str]:
     return {name for _, name, _, _ in string.Formatter().parse(template) if name is not None}
 
 
+def _check_templates(origin: LeRobotOrigin, info: Mapping[str, Any]) -> Iterator[Defect]:
+    path = origin.root / layout.INFO
+    is_v3 = origin.format == "v3.0"
+    data_path, video_path = layout.STANDARD_PATHS["v3.0" if is_v3 else "v2.1"]
+    standard = {"data_path": data_path}
+    if origin.videos:
+        standard["video_path"] = video_path
+    needed = list(standard) if is_v3 else [*standard, "chunks_size"]
+    for key in needed:
+        if not info.get(key):
+            yield Defect("missing-key", f"info.json has no {key}", path, key=key, lerobot=not is_v3 or key in info)
+    for key, template in standard.items():
+        unknown = _placeholders(info.get(key) or "") - _placeholders(template)
+        if unknown:
+            detail = f"{key} uses the placeholders {abbreviate(sorted(unknown))}"
+            yield Defect("wrong-template", detail, path, key=key, lerobot=not is_v3 or key == "video_path")
+
+# %% ../../../../nbs/lib/formats/lerobot/check/meta.ipynb #3a29d58a
 def _says_where_channels_are(feature: dict[str, Any], stored: dict[str, Any]) -> bool:
     names = feature.get("names")
     if not isinstance(names, list) or len(names) != 3:
@@ -105,16 +133,9 @@ def _says_where_channels_are(feature: dict[str, Any], stored: dict[str, Any]) ->
 
 def check_info(origin: LeRobotOrigin) -> Iterator[Defect]:
     "Keys, templates, splits and camera axes of info.json."
-    path, newer = origin.root / layout.INFO, origin.format == "v3.0"
-    info, standard = read_json(path), layout.STANDARD_PATHS["v3.0" if newer else "v2.1"]
-    needed = ["data_path"] + ["video_path"] * bool(origin.videos)
-    for key in needed + ["chunks_size"] * (not newer):
-        if not info.get(key):
-            yield Defect("missing-key", f"info.json has no {key}", path, key=key, lerobot=not newer or key in info)
-    for key, template in zip(needed, standard, strict=False):
-        if info.get(key) and (unknown := _placeholders(info[key]) - _placeholders(template)):
-            detail = f"{key} uses the placeholders {abbreviate(sorted(unknown))}"
-            yield Defect("wrong-template", detail, path, key=key, lerobot=not newer or key == "video_path")
+    path = origin.root / layout.INFO
+    info = read_json(path)
+    yield from _check_templates(origin, info)
     end = origin.listed[-1]["episode_index"] + 1
     for name, numbers in read_splits(info).items():
         if numbers.stop > end:
@@ -124,12 +145,13 @@ def check_info(origin: LeRobotOrigin) -> Iterator[Defect]:
         if declared and feature["dtype"] in CAMERA_DTYPES and not _says_where_channels_are(declared, feature):
             yield Defect("camera-axes", f"its names are {declared.get('names')!r:.60}", path, key=name)
 
-# %% ../../../../nbs/lib/formats/lerobot/check/meta.ipynb #84b0b32f
+# %% ../../../../nbs/lib/formats/lerobot/check/meta.ipynb #4b35007c
 def check_json_text(origin: LeRobotOrigin) -> Iterator[Defect]:
     "What editors add and strict parsers refuse."
-    lines = [layout.EPISODES_JSONL, layout.TASKS_JSONL, layout.EPISODE_STATS] * (origin.format != "v3.0")
+    lines = [] if origin.format == "v3.0" else [layout.EPISODES_JSONL, layout.TASKS_JSONL, layout.EPISODE_STATS]
     for name in (layout.INFO, layout.STATS, layout.MODALITY, *lines):
-        if not (path := origin.root / name).is_file():
+        path = origin.root / name
+        if not path.is_file():
             continue
         with reading(path), open(path, "rb") as file:
             marked = file.read(3) == codecs.BOM_UTF8
@@ -140,14 +162,14 @@ def check_json_text(origin: LeRobotOrigin) -> Iterator[Defect]:
         if marked or blank:
             yield Defect("loose-json", "", path, lerobot=stops, groot=name != layout.EPISODE_STATS)
 
-# %% ../../../../nbs/lib/formats/lerobot/check/meta.ipynb #bfc4c115
+# %% ../../../../nbs/lib/formats/lerobot/check/meta.ipynb #8e01c651
 def check_tasks(origin: LeRobotOrigin) -> Iterator[Defect]:
     "The form and order of the table of tasks."
-    newer = origin.format == "v3.0"
-    path = origin.root / (layout.LABEL_TABLES["task"] if newer else layout.TASKS_JSONL)
+    is_v3 = origin.format == "v3.0"
+    path = origin.root / (layout.LABEL_TABLES["task"] if is_v3 else layout.TASKS_JSONL)
     if not path.exists():
         yield Defect("task-table", "it is stored in the other version's form", path)
-    elif not newer:
+    elif not is_v3:
         if not all({"task", "task_index"} <= line.keys() for line in read_jsonl(path)):
             yield Defect("task-table", "each line needs the keys task and task_index", path)
     else:
@@ -156,43 +178,53 @@ def check_tasks(origin: LeRobotOrigin) -> Iterator[Defect]:
         index = re.search(rb'"index_columns":\s*\[\s*"([^"]*)"', (schema.metadata or {}).get(b"pandas", b""))
         if not index or index[1].decode(errors="replace") not in set(schema.names) - {"task_index"}:
             yield Defect("task-table", "the text is not the pandas index, so lerobot gives a number as the task", path)
-        elif not origin.label_tables["task"].unsure and list(origin.labels["task"]) != list(
-            range(len(origin.labels["task"]))
-        ):
-            yield Defect("task-order", "", path)
+        elif not origin.label_tables["task"].unsure:
+            numbers = list(origin.labels["task"])
+            if numbers != list(range(len(numbers))):
+                yield Defect("task-order", "", path)
 
-# %% ../../../../nbs/lib/formats/lerobot/check/meta.ipynb #19238bfc
+# %% ../../../../nbs/lib/formats/lerobot/check/meta.ipynb #c370f9d9
 def _repeated_lines(origin: LeRobotOrigin) -> Iterator[Defect]:
     if any("superseded_entry" in entry for entry in origin.listed):  # a rewrite keeps that key, but not the line
         counts = Counter(line["episode_index"] for _, line in stored_entries(origin.root, origin.format))
-        for number in (int(number) for number, count in counts.items() if count > 1):
-            yield Defect("repeated-episode", "the later line is read", origin.root / layout.EPISODES_JSONL, number)
+        path = origin.root / layout.EPISODES_JSONL
+        for number, count in counts.items():
+            if count > 1:
+                yield Defect("repeated-episode", "the later line is read", path, int(number))
+
+# %% ../../../../nbs/lib/formats/lerobot/check/meta.ipynb #7edf065d
+def _check_pointer_columns(origin: LeRobotOrigin, rows: list[dict[str, Any]], folder: Path) -> Iterator[Defect]:
+    needed_to_train = {"dataset_from_index": True, "dataset_to_index": True}
+    for camera in origin.videos:
+        for part in ("chunk_index", "file_index", "from_timestamp", "to_timestamp"):
+            needed_to_train[f"videos/{camera}/{part}"] = part != "to_timestamp"
+    needed_to_train |= {"length": False, "data/chunk_index": False, "data/file_index": False}
+    for column, stops in needed_to_train.items():
+        if any(column not in row for row in rows if row.get("length") != 0):
+            yield Defect("missing-key", "the episodes table lacks columns", folder, key=column, lerobot=stops)
+
+# %% ../../../../nbs/lib/formats/lerobot/check/meta.ipynb #bcdc744f
+def _check_row_ranges(origin: LeRobotOrigin, folder: Path) -> Iterator[Defect]:
+    for recording in origin.recordings:
+        start, end = recording.first_index, recording.first_index + recording.length
+        stated = recording.entry.get("dataset_from_index", start), recording.entry.get("dataset_to_index", end)
+        if stated != (start, end):
+            detail = f"rows {(start, end)} are given as {stated}"
+            yield Defect("wrong-row-range", detail, folder, recording.episode_index)
 
 
 def check_episodes_table(origin: LeRobotOrigin) -> Iterator[Defect]:
-    "Order, columns and row ranges of a v3.0 episodes table."
+    "Repeated lines in v2.x; the order, the columns and the row ranges of a v3.0 episodes table."
     if origin.format != "v3.0":
         yield from _repeated_lines(origin)
         return
     folder = origin.root / layout.EPISODES_FOLDER
-    stored = [row for _, row in stored_entries(origin.root, "v3.0")]
-    stored += origin.interruption.recovered if origin.interruption else []
+    rows = [row for _, row in stored_entries(origin.root, "v3.0")]
+    if origin.interruption:
+        rows += origin.interruption.recovered
     if episode_tables(origin.root) and not any(folder.glob("*/*.parquet")):
         yield Defect("wrong-template", "the episodes table is not in meta/episodes/chunk-*/", folder)
-    if [row["episode_index"] for row in stored] != [entry["episode_index"] for entry in origin.listed]:
+    if [row["episode_index"] for row in rows] != [entry["episode_index"] for entry in origin.listed]:
         yield Defect("episode-order", "", folder)
-    parts = ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
-    read = [
-        "dataset_from_index",
-        "dataset_to_index",
-        *(f"videos/{key}/{end}" for key in origin.videos for end in parts),
-    ]
-    for column in (*read, "length", "data/chunk_index", "data/file_index"):
-        if any(column not in row for row in stored if row.get("length") != 0):
-            stops = column in read and not column.endswith("to_timestamp")
-            yield Defect("missing-key", "the episodes table lacks columns", folder, key=column, lerobot=stops)
-    for recording in origin.recordings:
-        rows = recording.first_index, recording.first_index + recording.length
-        stated = tuple(recording.entry.get(key, row) for key, row in zip(read, rows, strict=False))
-        if stated != rows:
-            yield Defect("wrong-row-range", f"rows {rows} are given as {stated}", folder, recording.episode_index)
+    yield from _check_pointer_columns(origin, rows, folder)
+    yield from _check_row_ranges(origin, folder)

@@ -32,7 +32,7 @@ def _numbers(value: Any) -> Array | None:
     except (TypeError, ValueError, OverflowError):
         return None
 
-# %% ../../../../nbs/lib/formats/lerobot/check/stats.ipynb #28a2603d
+# %% ../../../../nbs/lib/formats/lerobot/check/stats.ipynb #7e51bec7
 def stats_fault(stored: Any, actual: Stats, shape: Sequence[int]) -> tuple[str, str] | None:
     "The code and detail for stored statistics that do not fit the `actual` ones."
     values = [_numbers(stored.get(name)) if isinstance(stored, dict) else None for name in MOMENTS]
@@ -46,25 +46,27 @@ def stats_fault(stored: Any, actual: Stats, shape: Sequence[int]) -> tuple[str, 
         # lerobot sums squares in float32, so its std of a nearly constant joint is rounding noise.
         allowed = 0.01 * (actual["max"] - actual["min"]) + size * (1e-2 if name == "std" else 1e-4) + 1e-6
         excess = np.abs(value.ravel() - actual[name]) / allowed
-        if excess[at := int(excess.argmax())] > 1:
+        at = int(excess.argmax())
+        if excess[at] > 1:
             return "stale-stats", f"{name}[{at}] is stored as {value.flat[at]:.4g} but is {actual[name][at]:.4g}"
     return None
 
-# %% ../../../../nbs/lib/formats/lerobot/check/stats.ipynb #5c37dd16
+# %% ../../../../nbs/lib/formats/lerobot/check/stats.ipynb #8f24dd8c
 def _compare(
     origin: LeRobotOrigin, stored: Mapping[str, Any], actual: Moments, path: Path, episode: int | None = None
 ) -> Iterator[Defect]:
-    read = (episode is not None) == (origin.format == "v2.1")
+    "Compare one episode's statistics, or without an `episode` those of the whole dataset."
+    lerobot_reads = episode is not None if origin.format == "v2.1" else episode is None
     for name, moments in actual.items():
         used = is_policy_input(name)
         if name not in stored:
             feature = origin.features[name]
-            if read and feature["dtype"].startswith("float") and "image" not in name and not is_map(feature):
+            if lerobot_reads and feature["dtype"].startswith("float") and "image" not in name and not is_map(feature):
                 yield Defect("missing-stats", "features have no entry", path, episode, name, lerobot=used)
         elif fault := stats_fault(stored[name], moments, origin.features[name]["shape"]):
-            yield Defect(*fault, path, episode, name, lerobot=read and used, groot=used and episode is None)
+            yield Defect(*fault, path, episode, name, lerobot=lerobot_reads and used, groot=used and episode is None)
 
-
+# %% ../../../../nbs/lib/formats/lerobot/check/stats.ipynb #ef75746f
 def _cannot_be_pooled(name: str, stats: Mapping[str, Any]) -> bool:
     shapes = {key: getattr(_numbers(stats.get(key)), "shape", ()) for key in {*MOMENTS, *stats}}
     wanted = {(3, 1, 1)} if "image" in name else set(shapes.values()) - {()}
@@ -85,55 +87,72 @@ def _check_cameras(origin: LeRobotOrigin, stored: Mapping[str, Any], path: Path)
             if not isinstance(stats, dict) or not trusted_camera_stats({**stats, "count": [1]}, is_depth=False):
                 yield Defect("camera-stats", "", path, key=name)
 
-# %% ../../../../nbs/lib/formats/lerobot/check/stats.ipynb #309defcf
-def _check_episodes(origin: LeRobotOrigin, moments: Mapping[int, Moments]) -> Iterator[Defect]:
-    read, seen = origin.format == "v2.1", set()
-    path = origin.root / (layout.EPISODE_STATS if read else layout.EPISODES_FOLDER)
-    if read and not path.exists():
+# %% ../../../../nbs/lib/formats/lerobot/check/stats.ipynb #e6160b93
+def _check_episode_lines(origin: LeRobotOrigin, moments: Mapping[int, Moments]) -> Iterator[Defect]:
+    path = origin.root / layout.EPISODE_STATS
+    if not path.exists():
         yield Defect("missing-stats", "the file is missing", path)
         return
+    seen = set()
     measured: set[str] = set()
-    names = list(origin.features if read else {name for found in moments.values() for name in found})
-    for number, stored in read_episode_stats(origin.root, origin.format, names):
+    for number, stored in read_episode_stats(origin.root, origin.format, list(origin.features)):
         seen.add(number)
         measured |= stored.keys()
         yield from _compare(origin, stored, moments.get(number, {}), path, number)
-        if read:
-            yield from _check_cameras(origin, stored, path)
-            for name in (name for name, stats in stored.items() if _cannot_be_pooled(name, stats)):
+        yield from _check_cameras(origin, stored, path)
+        for name, stats in stored.items():
+            if _cannot_be_pooled(name, stats):
                 yield Defect("bad-stats", "lerobot cannot pool their shapes", path, number, name, groot=False)
-    yield from _unmeasured_cameras(origin, measured, path) if read and seen else ()
-    if not read or len(seen) >= len(origin.listed):  # lerobot pools the lines whatever their numbers
-        return
-    for number in sorted(moments.keys() - seen):
-        yield Defect("missing-stats", "episodes have no line", path, number, lerobot=not seen)
+    if seen:
+        yield from _unmeasured_cameras(origin, measured, path)
+    if len(seen) < len(origin.listed):  # lerobot pools the lines whatever their numbers
+        for number in sorted(moments.keys() - seen):
+            yield Defect("missing-stats", "episodes have no line", path, number, lerobot=not seen)
+
+# %% ../../../../nbs/lib/formats/lerobot/check/stats.ipynb #e48be2c4
+def _check_episode_columns(origin: LeRobotOrigin, moments: Mapping[int, Moments]) -> Iterator[Defect]:
+    path = origin.root / layout.EPISODES_FOLDER
+    names = list({name for found in moments.values() for name in found})
+    for number, stored in read_episode_stats(origin.root, origin.format, names):
+        yield from _compare(origin, stored, moments.get(number, {}), path, number)
+
+# %% ../../../../nbs/lib/formats/lerobot/check/stats.ipynb #55894d20
+def _pooled_moments(origin: LeRobotOrigin, moments: Mapping[int, Moments]) -> Moments:
+    lengths = [entry["length"] for entry in origin.entries]
+    episodes = [moments.get(entry["episode_index"], {}) for entry in origin.entries]
+    actual = {}
+    for name in episodes[0]:
+        if all(name in episode for episode in episodes):
+            stacked = {key: np.array([episode[name][key] for episode in episodes]) for key in MOMENTS}
+            actual[name] = pooled(stacked, lengths)
+    return actual
 
 
-def _check_whole(origin: LeRobotOrigin, moments: Mapping[int, Moments]) -> Iterator[Defect]:
-    path, read = origin.root / layout.STATS, origin.format != "v2.1"
+def _check_stats_json(origin: LeRobotOrigin, moments: Mapping[int, Moments]) -> Iterator[Defect]:
+    path = origin.root / layout.STATS
+    lerobot_reads = origin.format != "v2.1"
     if not path.exists():
-        if read:
+        if lerobot_reads:
             yield Defect("missing-stats", "the file is missing", path)
         return
-    stored, lengths = read_json(path), [entry["length"] for entry in origin.entries]
-    episodes = [moments.get(entry["episode_index"], {}) for entry in origin.entries]
-    complete = [name for name in episodes[0] if all(name in episode for episode in episodes)]
-    stacked = {name: {key: np.array([one[name][key] for one in episodes]) for key in MOMENTS} for name in complete}
-    actual = {name: pooled(parts, lengths) for name, parts in stacked.items()}
-    yield from _compare(origin, stored, actual, path)
-    if read:
+    stored = read_json(path)
+    yield from _compare(origin, stored, _pooled_moments(origin, moments), path)
+    if lerobot_reads:
         yield from _check_cameras(origin, stored, path)
     if origin.format == "v2.0":
         yield from _unmeasured_cameras(origin, stored, path)
 
-
+# %% ../../../../nbs/lib/formats/lerobot/check/stats.ipynb #cb22e020
 def check_stats(origin: LeRobotOrigin, moments: Mapping[int, Moments]) -> Iterator[Defect]:
     "Stored statistics against the `moments` of each episode that could be read."
-    for check in [_check_whole] + [_check_episodes] * (origin.format != "v2.0"):
-        try:
-            yield from check(origin, moments)
-        except DamagedError as error:  # nothing is lost: a rewrite computes them again
-            whole = check is _check_whole
-            yield Defect(
-                "bad-stats", error.cause, error.path, lerobot=not whole or origin.format != "v2.1", groot=whole
-            )
+    try:
+        yield from _check_stats_json(origin, moments)
+    except DamagedError as error:
+        yield Defect("bad-stats", error.cause, error.path, lerobot=origin.format != "v2.1")
+    try:
+        if origin.format == "v2.1":
+            yield from _check_episode_lines(origin, moments)
+        elif origin.format == "v3.0":
+            yield from _check_episode_columns(origin, moments)
+    except DamagedError as error:
+        yield Defect("bad-stats", error.cause, error.path, groot=False)

@@ -4,7 +4,7 @@
 __all__ = ['TOLERANCE', 'found_by_time', 'check_video']
 
 # %% ../../../../nbs/lib/formats/lerobot/check/video.ipynb #54dc7e81
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -24,11 +24,12 @@ def found_by_time(index: VideoIndex, times: Array, frames: Array) -> bool:
     same_frames = np.array_equal(np.round(times * index.rate), frames)
     return same_frames and bool(np.abs(index.times[frames] - times).max() <= TOLERANCE)
 
-# %% ../../../../nbs/lib/formats/lerobot/check/video.ipynb #a5a39f40
+# %% ../../../../nbs/lib/formats/lerobot/check/video.ipynb #36261e81
 def _timing_fault(index: VideoIndex, frames: Array, start: float, fps: float) -> tuple[str, str]:
     "Why the frames are not where lerobot seeks them: the file's own times, or the window's."
     steady = np.abs(index.times - np.arange(len(index)) / fps).max() <= TOLERANCE
-    if steady and abs(shift := start * fps - frames[0]) > TOLERANCE * fps:
+    shift = start * fps - frames[0]
+    if steady and abs(shift) > TOLERANCE * fps:
         return "window-shifted", f"from_timestamp is {shift:+.4g} frames off"
     detail = f"they start at {index.times[0]:.4g} s and average {index.rate:.6g} fps, against {fps:g}"
     return "video-off-grid", detail
@@ -42,32 +43,45 @@ def _end_fault(recording: LeRobotRecording, camera: str) -> str:
     frames = (end - start) * recording.origin.fps
     return "" if abs(frames - recording.length) < 0.5 else f"it leaves {frames:.0f} frames for {recording.length} rows"
 
-
-def check_video(
-    recording: LeRobotRecording, camera: str, clip: VideoClip, notes: Sequence[Note], deep: bool
+# %% ../../../../nbs/lib/formats/lerobot/check/video.ipynb #70599176
+def _check_timing(
+    recording: LeRobotRecording, camera: str, clip: VideoClip, frames: Array, codes: Collection[str]
 ) -> Iterator[Defect]:
-    "Check the `clip` that the reader paired with an episode's rows, given its `notes` on that."
-    index, frames, origin = clip.index, expand(clip.frames), recording.origin
-    place, codes = (clip.path, recording.episode_index, camera), {note.code for note in notes}
-    start = recording.entry.get(f"videos/{camera}/from_timestamp") if origin.format == "v3.0" else 0
+    "`codes` are those of the reader's notes on the clip."
+    origin, index = recording.origin, clip.index
+    is_v3 = origin.format == "v3.0"
+    place = clip.path, recording.episode_index, camera
+    start = recording.entry.get(f"videos/{camera}/from_timestamp") if is_v3 else 0
     rows = frames - frames[0] if "skipped-frames" in codes else np.arange(len(frames))
+    # A start that is missing is reported with the table of episodes.
     found = not isinstance(start, int | float) or found_by_time(index, start + rows / origin.fps, frames)
     if "other-rate" in codes:
         yield Defect("other-rate", f"{index.rate:.4g} fps against {origin.fps:g}", *place, lerobot=not found)
     elif "skipped-frames" in codes:
-        yield Defect("skipped-frames", "", *place, lerobot=origin.format != "v3.0")
+        yield Defect("skipped-frames", "", *place, lerobot=not is_v3)
     elif not found:
         code, detail = _timing_fault(index, frames, float(start or 0), origin.fps)
         yield Defect(code, detail, *place)
     if "surplus-frames" in codes:
-        window = origin.videos[camera].window(recording.entry)[1]
+        _, window = origin.videos[camera].window(recording.entry)
         yield Defect("surplus-frames", f"{len(window)} frames for {len(frames)} rows", *place)
-    elif not codes and found and origin.format == "v3.0" and (fault := _end_fault(recording, camera)):
+    elif is_v3 and found and not codes and (fault := _end_fault(recording, camera)):
         yield Defect("wrong-window-end", fault, *place)
-    if hazard := index.seek_hazard:
+
+# %% ../../../../nbs/lib/formats/lerobot/check/video.ipynb #9a052649
+def check_video(
+    recording: LeRobotRecording, camera: str, clip: VideoClip, notes: Sequence[Note], deep: bool
+) -> Iterator[Defect]:
+    "Check the `clip` that the reader paired with an episode's rows, given its `notes` on that."
+    frames = expand(clip.frames)
+    place = clip.path, recording.episode_index, camera
+    yield from _check_timing(recording, camera, clip, frames, {note.code for note in notes})
+    if hazard := clip.index.seek_hazard:
         yield Defect("depth-seek" if clip.depth else "unsafe-seek", hazard, *place)
+    if not deep:
+        return
     try:
-        for _ in decode(index, frames) if deep else ():
+        for _ in decode(clip.index, frames):
             pass
     except DamagedError as error:
         yield Defect("corrupt-video", error.cause, *place)

@@ -6,7 +6,7 @@ __all__ = ['LeRobotOrigin', 'LeRobotRecording', 'open_lerobot']
 # %% ../../../../nbs/lib/formats/lerobot/read/dataset.ipynb #3ca724b2
 import functools
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,15 +23,9 @@ from ....data.columns import BOOKKEEPING, Feature, camera_names, picture_shape, 
 from ....data.dataset import Dataset, stored_dataset
 from ....data.recording import Origin, Recording
 from .. import layout
+from .extras import read_discarded, read_modality, read_provenance, read_splits, unread_keys
 from .interrupted import ImageFiles, find_interruption, loose_frames
-from robonb.formats.lerobot.read.locate import (
-    POINTER_KEY,
-    DataFiles,
-    VideoFiles,
-    is_nearly_whole,
-    pair_frames,
-    same_rate,
-)
+from .locate import POINTER_KEY, DataFiles, Files, VideoFiles
 from robonb.formats.lerobot.read.metadata import (
     episode_tables,
     finished_tables,
@@ -41,27 +35,35 @@ from robonb.formats.lerobot.read.metadata import (
     read_labels,
     stored_version,
 )
+from .pairing import is_nearly_whole, pair_frames, same_rate
 from .parquet import float64_columns, is_unfinished, parquet_outline
 from robonb.formats.lerobot.read.reconcile import (
     cameras_never_recorded,
     correct_lengths,
-    disorder,
+    metadata_notes,
     stored_camera,
     stored_columns,
 )
-from .table import ImageColumn, StoredTable
-from ..write.extras import read_discarded, read_modality, read_provenance, read_splits, unread_keys
+from .table import ImageColumn, StoredTable, column_types
 from ...provenance import history_of
 from ....media.cameras import CutShort, DepthScale, FrameSource, VideoClip
 from ....media.images import ImageList
-from ....media.index import VideoIndex, index_video
+from ....media.index import index_video
 from ....media.mp4 import frame_count
+from ....media.ranges import Array
 
 # Keys of info.json that follow from the data, and that a writer works out anew.
 _DERIVED_KEYS = {"codebase_version", "fps", "features", "splits", "data_path", "video_path"}
 _DERIVED_KEYS |= {f"total_{name}" for name in ("episodes", "frames", "tasks", "videos", "chunks")}
-_WATCHED = [layout.INFO, layout.MODALITY, layout.PROVENANCE, layout.TASKS_JSONL, layout.EPISODES_JSONL]
-_WATCHED += layout.LABEL_TABLES.values()
+# If one of these changes after opening, the open dataset is out of date.
+_WATCHED = [
+    layout.INFO,
+    layout.MODALITY,
+    layout.PROVENANCE,
+    layout.TASKS_JSONL,
+    layout.EPISODES_JSONL,
+    *layout.LABEL_TABLES.values(),
+]
 
 # %% ../../../../nbs/lib/formats/lerobot/read/dataset.ipynb #884b6f25
 class LeRobotOrigin(Origin):
@@ -75,7 +77,8 @@ class LeRobotOrigin(Origin):
         fetch([root / "meta"], quietly=True)
         watched = [root / name for name in _WATCHED] + episode_tables(root)
         super().__init__(root, watched, (root,))
-        self.name, self.notes = root.name, list[Note]()
+        self.name = root.name
+        self.notes: list[Note] = []
         self.info = read_info(root)
         self.fps = self.info["fps"]
         self.format = stored_version(root, self.info.get("codebase_version"))
@@ -84,13 +87,9 @@ class LeRobotOrigin(Origin):
         self._read_modality()
         self._read_episodes()
         self._read_features()
-        self.notes += disorder(self.info, self.format, self.listed, self.label_tables["task"].rows)
-        self.types = {
-            name: (item["dtype"], tuple(item["shape"]))
-            for name, item in self.features.items()
-            if name not in self.videos
-        }
-        self.recordings = _recordings(self)
+        self.notes += metadata_notes(self.info, self.format, self.listed, self.label_tables["task"].rows)
+        self.types = column_types(self.features)
+        self.recordings = _make_recordings(self)
 
     def _read_labels(self) -> None:
         self.label_tables = read_labels(self.root, self.format)
@@ -123,7 +122,9 @@ class LeRobotOrigin(Origin):
         self.features, notes = stored_columns(self.info["features"], self.data)
         cameras = [name for name, feature in self.features.items() if feature["dtype"] == "video"]
         self.videos = {camera: VideoFiles(self.root, self.info, self.entries, camera) for camera in cameras}
-        self.notes += notes + [note for files in (self.data, *self.videos.values()) for note in files.notes]
+        self.notes += notes
+        for files in (self.data, *self.videos.values()):
+            self.notes += files.notes
         for camera in cameras_never_recorded(self.features, self.videos, self.modality):
             del self.videos[camera], self.features[camera]
             self.notes.append(Note("absent-camera", "A declared camera has no files and is left out", camera))
@@ -141,12 +142,7 @@ class LeRobotOrigin(Origin):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        # The end of a parquet file holds the range of every column.
-        for path in (path for entry in self.entries for path in self.data.paths(entry)):
-            with suppress(DamagedError), reading(path), open(path, "rb") as file:
-                file.seek(max(0, path.stat().st_size - 2**16))
-                return hashlib.sha256(file.read()).hexdigest()[:16]
-        return ""
+        return _fingerprint(self.data)
 
     @functools.cached_property
     def stored_camera_stats(self) -> dict[int, dict[str, Any]]:
@@ -168,28 +164,12 @@ class LeRobotOrigin(Origin):
 
     @functools.cached_property
     def _own_files(self) -> set[str]:
-        paths: set[Path] = set()
-        for files in (self.data, *self.videos.values()):
-            paths |= {path for entries in files.sharing.values() for path in files.paths(entries[0])}
-        for entry in self.entries if self.data.template.packed else ():
-            paths |= {path for path, _ in self.data.found_by_number.get(entry["episode_index"], [])}
-        names = {layout.INFO, layout.STATS, layout.PROVENANCE, layout.TASKS_JSONL}
-        if self.modality is not None:
-            names.add(layout.MODALITY)
-        names |= set(layout.LABEL_TABLES.values())
-        if self.format == "v3.0":
-            paths |= set(finished_tables(self.root))
-        else:
-            names |= {layout.EPISODES_JSONL, layout.EPISODE_STATS}
-        return names | {path.relative_to(self.root).as_posix() for path in paths}
+        return _metadata_files(self) | _episode_files(self)
 
     def require_complete(self) -> None:
-        for files in (self.data, *self.videos.values()):
-            for entries in files.sharing.values():
-                [path], expected = files.paths(entries[0]), sum(entry["length"] for entry in entries)
-                found = parquet_outline(path)[1] if files is self.data else frame_count(path)
-                if found != expected and (files is self.data or len(index_video(path)) != expected):
-                    raise DamagedError("length-mismatch", path, f"it holds {found} frames where {expected} belong")
+        _require_counts(self.data, count=lambda path: parquet_outline(path).rows)
+        for videos in self.videos.values():
+            _require_counts(videos, count=frame_count, recount=lambda path: len(index_video(path)))
 
     def holds_unlisted_rows(self) -> bool:
         if self.interruption and (self.interruption.lost or self.interruption.leaves_rows):
@@ -198,6 +178,59 @@ class LeRobotOrigin(Origin):
         return self.data.template.packed and not listed.issuperset(self.data.found_by_number)
 
 # %% ../../../../nbs/lib/formats/lerobot/read/dataset.ipynb #93af910a
+def _require_episodes_table(origin: LeRobotOrigin) -> None:
+    "Raise if the v3.0 table is missing or unfinished, and the rows do not make up for it."
+    interruption = origin.interruption
+    if interruption:
+        if not origin.listed and not interruption.recovered:
+            raise DamagedError("lost-episodes", interruption.path, interruption.outcome)
+        return
+    tables = episode_tables(origin.root)
+    if not tables:
+        raise DamagedError("missing-file", origin.root / layout.EPISODES_FOLDER, "the table of episodes is missing")
+    if is_unfinished(tables[-1]):
+        parquet_outline(tables[-1])  # raises, and says what is wrong with it
+
+# %% ../../../../nbs/lib/formats/lerobot/read/dataset.ipynb #7d75cb1b
+def _fingerprint(data: DataFiles) -> str:
+    for entry in data.entries:
+        for path in data.paths(entry):
+            with suppress(DamagedError), reading(path), open(path, "rb") as file:
+                file.seek(max(0, path.stat().st_size - 2**16))
+                return hashlib.sha256(file.read()).hexdigest()[:16]
+    return ""
+
+# %% ../../../../nbs/lib/formats/lerobot/read/dataset.ipynb #3b776742
+def _metadata_files(origin: LeRobotOrigin) -> set[str]:
+    names = {layout.INFO, layout.STATS, layout.PROVENANCE, layout.TASKS_JSONL, *layout.LABEL_TABLES.values()}
+    if origin.modality is not None:
+        names.add(layout.MODALITY)
+    if origin.format == "v3.0":
+        return names | {path.relative_to(origin.root).as_posix() for path in finished_tables(origin.root)}
+    return names | {layout.EPISODES_JSONL, layout.EPISODE_STATS}
+
+
+def _episode_files(origin: LeRobotOrigin) -> set[str]:
+    paths: set[Path] = set()
+    for files in (origin.data, *origin.videos.values()):
+        for entries in files.entries_by_file.values():
+            paths.update(files.paths(entries[0]))
+    if origin.data.template.packed:  # the rows may lie in another file than the metadata names
+        for entry in origin.entries:
+            places = origin.data.found_by_number.get(entry["episode_index"], [])
+            paths.update(path for path, _ in places)
+    return {path.relative_to(origin.root).as_posix() for path in paths}
+
+# %% ../../../../nbs/lib/formats/lerobot/read/dataset.ipynb #c3abaeae
+def _require_counts(files: Files, count: Callable[[Path], int], recount: Callable[[Path], int] | None = None) -> None:
+    for entries in files.entries_by_file.values():
+        [path] = files.paths(entries[0])
+        expected = sum(entry["length"] for entry in entries)
+        found = count(path)
+        if found != expected and (recount is None or recount(path) != expected):
+            raise DamagedError("length-mismatch", path, f"it holds {found} frames where {expected} belong")
+
+# %% ../../../../nbs/lib/formats/lerobot/read/dataset.ipynb #320e8765
 class LeRobotRecording(Recording):
     "An episode of a LeRobot dataset."
 
@@ -206,8 +239,11 @@ class LeRobotRecording(Recording):
 
     def __init__(self, origin: LeRobotOrigin, position: int, first_index: int) -> None:
         super().__init__(origin, position)
-        self.entry, self.first_index = origin.entries[position], first_index
-        self.episode_index, self.length, self.tasks = (self.entry[key] for key in ("episode_index", "length", "tasks"))
+        self.entry = origin.entries[position]
+        self.first_index = first_index
+        self.episode_index = self.entry["episode_index"]
+        self.length = self.entry["length"]
+        self.tasks = self.entry["tasks"]
 
     def read(self, columns: Sequence[str]) -> pa.Table:
         self.origin.require_unchanged(self.origin.data.paths(self.entry))
@@ -219,100 +255,47 @@ class LeRobotRecording(Recording):
         return self.origin.labels.get(kind, {})
 
     def losses(self) -> list[Note]:
-        wide = float64_columns(self.stored_table().path) - {"timestamp"}
-        rounded = sorted(name for name in wide if self.origin.types.get(name, ("",))[0] == "float32")
-        return [Note("rounded", f"{name} is rounded to float32, as the other episodes store it") for name in rounded]
+        return _rounding_notes(self.stored_table())
 
     def row_bytes(self) -> float:
         return self.stored_table().row_bytes()
 
     def require_writable(self, cameras: Collection[str]) -> None:
         self.stored_table().require_sound(self.origin.declared_videos)
-        for name in (name for name in cameras if name in self.origin.videos and not self.unencoded_frames(name)):
-            with located(self.episode_index, name):
-                self._require_true_rate(index_video(self.origin.videos[name].window(self.entry)[0]))
-
-    def _require_true_rate(self, index: VideoIndex) -> None:
-        "Where rows and video agree on another rate than the declared one, writing would change the speed of both."
-        fps = self.origin.fps
-        if same_rate(index, fps) or self.length < 2:
-            return
-        step = np.median(np.diff(to_numpy(self.read(["timestamp"])[0])))
-        if abs(step * index.rate - 1) < 0.01:
-            cause = f"the video and the timestamps run at {index.rate:.5g} fps, but info.json says {fps:g}"
-            raise DamagedError("wrong-fps", index.path, f"{cause}; correct it there")
+        for name in cameras:
+            if name in self.origin.videos and not self.unencoded_frames(name):
+                with located(self.episode_index, name):
+                    _require_true_rate(self, name)
 
     def stored_table(self) -> StoredTable:
         return self._stored_table
 
     @functools.cached_property
     def _stored_table(self) -> StoredTable:
-        origin = self.origin
-        texts = self.tasks or list(origin.task_numbers)[:2]
-        only_task = origin.task_numbers.get(texts[0]) if len(texts) == 1 else None
-        path, rows = origin.data.rows(self.entry)
-        numbering = self.episode_index, self.length, self.first_index, only_task
-        return StoredTable(origin.root, path, rows, *numbering, origin.fps, origin.types)
+        return _find_table(self)
 
     def camera(self, name: str) -> FrameSource:
-        self.origin.require_unchanged(self.origin.videos.get(name, self.origin.data).paths(self.entry))
-        depth = DepthScale.of(self.origin.features[name])
-        if name not in self.origin.videos:
-            table = self.stored_table()
-            return ImageList(table.path, ImageColumn(table, name), (range(self.length),), bool(depth))
-        if files := self.unencoded_frames(name):
-            return self._for_each_row(
-                name, files[0].parent, ImageList(files[0].parent, ImageFiles(files), (range(len(files)),))
-            )
-        clip = self._clip(name, depth)
-        return self._for_each_row(name, clip.path, clip)
+        files = self.origin.videos.get(name, self.origin.data)
+        self.origin.require_unchanged(files.paths(self.entry))
+        if name in self.origin.videos:
+            return _video_camera(self, name)
+        return _image_camera(self, name)
 
     def unencoded_frames(self, camera: str) -> tuple[Path, ...]:
         "The PNG files that stand in for a video that the recorder never finished."
-        origin = self.origin
-        if not origin.has_loose_frames or DepthScale.of(origin.features[camera]):
+        if not self.origin.has_loose_frames or DepthScale.of(self.origin.features[camera]):
             return ()
-        files = loose_frames(origin.root, camera, self.episode_index)[: self.length]
-        if not is_nearly_whole(len(files), self.length):
-            return ()
-        with suppress(DamagedError):
-            if len(self._clip(camera, None)) >= len(files):
-                return ()
-        return tuple(files)
-
-    def _for_each_row(self, camera: str, path: Path, recorded: FrameSource) -> FrameSource:
-        if len(recorded) == self.length:
-            return recorded
-        cause = f"the video has {len(recorded)} frames for {self.length} rows"
-        return CutShort(recorded, self.length, DamagedError("short-video", path, cause, self.episode_index, camera))
-
-    def _clip(self, name: str, depth: DepthScale | None) -> VideoClip:
-        path, window = self.origin.videos[name].window(self.entry)
-        index, (height, width) = index_video(path), picture_shape(self.origin.features[name])[:2]
-        if (index.format.height, index.format.width) != (height, width):
-            cause = f"the video is {index.format.width}x{index.format.height}, but other episodes' are {width}x{height}"
-            raise DamagedError("frame-size", path, cause)
-        frames, notes = pair_frames(
-            index, window, self.length, self.origin.fps, lambda: to_numpy(self.stored_table().read(["timestamp"])[0])
-        )
-        if self.origin.videos[name].is_shifted(self.entry, index, window):
-            notes.append(Note("window-shifted", "Video windows that miss their frames are found by counting"))
-        return VideoClip(path, frames, depth, notes=tuple(notes))
+        return _stand_in_frames(self, camera)
 
     def camera_stats(self, name: str) -> Mapping[str, Any] | None:
         return self.origin.stored_camera_stats.get(self.episode_index, {}).get(name)
 
     def history(self) -> list[dict[str, Any]]:
-        origin, number = self.origin, self.episode_index
-        lines, unread = origin.provenance
-        if number not in unread:
-            return history_of(lines.get(number, {}))
-        as_recorded = {"source": origin.name, "source_fingerprint": origin.fingerprint, "source_episode": number}
-        line = lines.get(number, as_recorded | {"frames": [[0, self.length]]})
-        return history_of(line | {"unread_lines": unread[number]})
+        return history_of(_provenance_line(self))
 
     def files(self, cameras: Collection[str] | None = None) -> list[Path]:
-        tables, videos = list(self.origin.data.paths(self.entry)), list[Path]()
+        tables = list(self.origin.data.paths(self.entry))
+        videos: list[Path] = []
         for camera, files in self.origin.videos.items():
             if cameras is None or camera in cameras:
                 videos += self.unencoded_frames(camera) or files.paths(self.entry)
@@ -321,35 +304,138 @@ class LeRobotRecording(Recording):
                 tables = [self.stored_table().path]
         return tables + videos
 
-# %% ../../../../nbs/lib/formats/lerobot/read/dataset.ipynb #7d75cb1b
-def _require_episodes_table(origin: LeRobotOrigin) -> None:
-    "Raise if the v3.0 table is missing or unfinished, and the rows do not make up for it."
-    found, tables = origin.interruption, episode_tables(origin.root)
-    if found and not origin.listed and not found.recovered:
-        raise DamagedError("lost-episodes", found.path, found.outcome)
-    if not found and not tables:
-        raise DamagedError("missing-file", origin.root / layout.EPISODES_FOLDER, "the table of episodes is missing")
-    if not found and is_unfinished(tables[-1]):
-        parquet_outline(tables[-1])  # says what is wrong with it
+# %% ../../../../nbs/lib/formats/lerobot/read/dataset.ipynb #76546378
+def _only_task(recording: LeRobotRecording) -> int | None:
+    "The number of an episode's task, if it has exactly one. One that lists none may have any task of the dataset."
+    numbers = recording.origin.task_numbers
+    texts = recording.tasks or numbers
+    if len(texts) != 1:
+        return None
+    [text] = texts
+    return numbers.get(text)
 
 
-def _recordings(origin: LeRobotOrigin) -> list[LeRobotRecording]:
+def _find_table(recording: LeRobotRecording) -> StoredTable:
+    origin = recording.origin
+    path, rows = origin.data.rows(recording.entry)
+    return StoredTable(
+        root=origin.root,
+        path=path,
+        rows=rows,
+        episode_index=recording.episode_index,
+        length=recording.length,
+        first_index=recording.first_index,
+        only_task=_only_task(recording),
+        fps=origin.fps,
+        types=origin.types,
+    )
+
+# %% ../../../../nbs/lib/formats/lerobot/read/dataset.ipynb #be3b0a7b
+def _rounding_notes(table: StoredTable) -> list[Note]:
+    wide = (float64_columns(table.path) - {"timestamp"}) & table.types.keys()
+    rounded = sorted(name for name in wide if table.types[name][0] == "float32")
+    return [Note("rounded", f"{name} is rounded to float32, as the other episodes store it") for name in rounded]
+
+# %% ../../../../nbs/lib/formats/lerobot/read/dataset.ipynb #f5a97ac3
+def _provenance_line(recording: LeRobotRecording) -> dict[str, Any]:
+    origin, number = recording.origin, recording.episode_index
+    lines, unread = origin.provenance
+    if number not in unread:
+        return lines.get(number, {})
+    as_recorded = {
+        "source": origin.name,
+        "source_fingerprint": origin.fingerprint,
+        "source_episode": number,
+        "frames": [[0, recording.length]],
+    }
+    return lines.get(number, as_recorded) | {"unread_lines": unread[number]}
+
+# %% ../../../../nbs/lib/formats/lerobot/read/dataset.ipynb #424f1e90
+def _video_clip(recording: LeRobotRecording, camera: str, depth: DepthScale | None) -> VideoClip:
+    origin, videos = recording.origin, recording.origin.videos[camera]
+    path, window = videos.window(recording.entry)
+    index = index_video(path)
+    height, width = picture_shape(origin.features[camera])[:2]
+    if (index.format.height, index.format.width) != (height, width):
+        cause = f"the video is {index.format.width}x{index.format.height}, but other episodes' are {width}x{height}"
+        raise DamagedError("frame-size", path, cause)
+
+    def timestamps() -> Array:
+        return to_numpy(recording.stored_table().read(["timestamp"])[0])
+
+    frames, notes = pair_frames(index, window, recording.length, origin.fps, timestamps)
+    if videos.is_shifted(recording.entry, index, window):
+        notes.append(Note("window-shifted", "Video windows that miss their frames are found by counting"))
+    return VideoClip(path, frames, depth, notes=tuple(notes))
+
+# %% ../../../../nbs/lib/formats/lerobot/read/dataset.ipynb #9d495c06
+def _stand_in_frames(recording: LeRobotRecording, camera: str) -> tuple[Path, ...]:
+    files = loose_frames(recording.origin.root, camera, recording.episode_index)[: recording.length]
+    if not is_nearly_whole(len(files), recording.length):
+        return ()
+    with suppress(DamagedError):
+        if len(_video_clip(recording, camera, None)) >= len(files):
+            return ()
+    return tuple(files)
+
+# %% ../../../../nbs/lib/formats/lerobot/read/dataset.ipynb #8fb2a582
+def _video_camera(recording: LeRobotRecording, camera: str) -> FrameSource:
+    recorded: ImageList | VideoClip
+    if files := recording.unencoded_frames(camera):
+        recorded = ImageList(files[0].parent, ImageFiles(files), (range(len(files)),))
+    else:
+        recorded = _video_clip(recording, camera, DepthScale.of(recording.origin.features[camera]))
+    if len(recorded) == recording.length:
+        return recorded
+    cause = f"the video has {len(recorded)} frames for {recording.length} rows"
+    error = DamagedError("short-video", recorded.path, cause, recording.episode_index, camera)
+    return CutShort(recorded, recording.length, error)
+
+# %% ../../../../nbs/lib/formats/lerobot/read/dataset.ipynb #f7860bfb
+def _image_camera(recording: LeRobotRecording, camera: str) -> FrameSource:
+    is_depth = bool(DepthScale.of(recording.origin.features[camera]))
+    table = recording.stored_table()
+    return ImageList(table.path, ImageColumn(table, camera), (range(recording.length),), is_depth)
+
+# %% ../../../../nbs/lib/formats/lerobot/read/dataset.ipynb #4f19b8fb
+def _require_true_rate(recording: LeRobotRecording, camera: str) -> None:
+    fps = recording.origin.fps
+    path, _ = recording.origin.videos[camera].window(recording.entry)
+    index = index_video(path)
+    if same_rate(index, fps) or recording.length < 2:
+        return
+    step = np.median(np.diff(to_numpy(recording.read(["timestamp"])[0])))
+    if abs(step * index.rate - 1) < 0.01:
+        cause = f"the video and the timestamps run at {index.rate:.5g} fps, but info.json says {fps:g}"
+        raise DamagedError("wrong-fps", index.path, f"{cause}; correct it there")
+
+# %% ../../../../nbs/lib/formats/lerobot/read/dataset.ipynb #0395c2df
+def _split_of(entry: Mapping[str, Any], smallest_first: Sequence[tuple[str, range]]) -> str:
+    if entry.get("split"):
+        return str(entry["split"])
+    for name, numbers in smallest_first:
+        if entry["episode_index"] in numbers:
+            return name
+    return "train"
+
+
+def _make_recordings(origin: LeRobotOrigin) -> list[LeRobotRecording]:
     discarded, _ = read_discarded(origin.info)
     splits = sorted(read_splits(origin.info).items(), key=lambda split: len(split[1]))
     keys = {key for entry in origin.entries for key in entry} - {"episode_index", "length", "tasks", "split"}
     other_keys = {key for key in keys if not POINTER_KEY.match(key)}
-    recordings, first_index = [], 0
+    recordings = []
+    first_index = 0
     for position, entry in enumerate(origin.entries):
         recording = LeRobotRecording(origin, position, first_index)
-        in_splits = (name for name, numbers in splits if entry["episode_index"] in numbers)
-        recording.split = str(entry.get("split") or next(in_splits, "train"))
+        recording.split = _split_of(entry, splits)
         recording.discarded = recording.episode_index in discarded
         recording.metadata = {key: value for key, value in entry.items() if key in other_keys}
         recordings.append(recording)
         first_index += recording.length
     return recordings
 
-
+# %% ../../../../nbs/lib/formats/lerobot/read/dataset.ipynb #01b59ffe
 def open_lerobot(root: Path, context: Context = LOCAL) -> Dataset:
     "The LeRobot dataset in a folder."
     origin = LeRobotOrigin(root)

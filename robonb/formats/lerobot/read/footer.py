@@ -20,8 +20,8 @@ from ....core.storage import reading
 Struct = dict[int, tuple[int, Any]]  # the type and the value of each field, by its number
 TRUE, FALSE, I16, I32, I64, BINARY, LIST, STRUCT = 1, 2, 4, 5, 6, 8, 9, 12
 
-# %% ../../../../nbs/lib/formats/lerobot/read/footer.ipynb #f4d8fcf1
-def _read_varint(file: BinaryIO) -> int:
+# %% ../../../../nbs/lib/formats/lerobot/read/footer.ipynb #47d507e9
+def _decode_varint(file: BinaryIO) -> int:
     number = 0
     for shift in range(0, 70, 7):
         byte = file.read(1)[0]
@@ -31,39 +31,42 @@ def _read_varint(file: BinaryIO) -> int:
     raise ValueError("a number has no end")
 
 
-def _read(file: BinaryIO, kind: int = STRUCT) -> Any:
+def _decode(file: BinaryIO, kind: int = STRUCT) -> Any:
     if kind in (TRUE, FALSE):
         return None
     if kind in (I16, I32, I64):
-        zigzag = _read_varint(file)
+        zigzag = _decode_varint(file)
         return (zigzag >> 1) ^ -(zigzag & 1)
     if kind == BINARY:
-        return file.read(min(_read_varint(file), 2**24))
+        return file.read(min(_decode_varint(file), 2**24))
     if kind != STRUCT:
         raise ValueError(f"a page header has no field of type {kind}")
     fields, number = {}, 0
     while head := file.read(1)[0]:
-        number += head >> 4
-        fields[number] = head & 15, _read(file, head & 15)
+        step, field_kind = divmod(head, 16)
+        number += step
+        fields[number] = field_kind, _decode(file, field_kind)
     return fields
 
-# %% ../../../../nbs/lib/formats/lerobot/read/footer.ipynb #47d507e9
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+# %% ../../../../nbs/lib/formats/lerobot/read/footer.ipynb #2a14f252
+def _encode_varint(number: int) -> bytes:
+    if number < 128:
+        return bytes([number])
+    return bytes([number & 127 | 128]) + _encode_varint(number >> 7)
 
 
-def _encoded(kind: int, value: Any) -> bytes:
+def _encode(kind: int, value: Any) -> bytes:
     if kind in (I32, I64):
-        return _varint(value * 2)
+        return _encode_varint(value * 2)
     if kind == BINARY:
-        return _varint(len(value)) + bytes(value)
+        return _encode_varint(len(value)) + bytes(value)
     if kind == LIST:
         inner, items = value
-        return bytes([0xF0 | inner]) + _varint(len(items)) + b"".join(_encoded(inner, item) for item in items)
-    fields = (bytes([kind]) + _encoded(I32, number) + _encoded(kind, item) for number, (kind, item) in value.items())
+        return bytes([0xF0 | inner]) + _encode_varint(len(items)) + b"".join(_encode(inner, item) for item in items)
+    fields = (bytes([kind]) + _encode(I32, number) + _encode(kind, item) for number, (kind, item) in value.items())
     return b"".join(fields) + b"\0"
 
-# %% ../../../../nbs/lib/formats/lerobot/read/footer.ipynb #4c7bffd5
+# %% ../../../../nbs/lib/formats/lerobot/read/footer.ipynb #9bad7053
 _DICTIONARY_PAGE, _PLAIN, _RLE, _SNAPPY = 2, 0, 3, 1
 _TYPES = ["BOOLEAN", "INT32", "INT64", "INT96", "FLOAT", "DOUBLE", "BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY"]
 
@@ -76,21 +79,26 @@ class _Chunk:
 
 
 def _values_and_encoding(header: Struct) -> tuple[int, int | None]:
-    "Of a data page in either of its two versions. A dictionary page has neither."
+    "The number of values in a data page of either version, and their encoding. A dictionary page has neither."
     if header[1][1] == _DICTIONARY_PAGE:
         return 0, None
-    page, encoding = (header[5][1], 2) if 5 in header else (header[8][1], 4)
-    return page[1][1], page[encoding][1]
+    if 5 in header:
+        page = header[5][1]
+        return page[1][1], page[2][1]
+    page = header[8][1]
+    return page[1][1], page[4][1]
 
-
+# %% ../../../../nbs/lib/formats/lerobot/read/footer.ipynb #bbf866c4
 def _chunks(file: BinaryIO, columns: list[pq.ColumnSchema]) -> list[_Chunk]:
     "All chunks up to the end of the file, or up to a page that is cut short."
-    size, start, chunks = file.seek(0, os.SEEK_END), len(b"PAR1"), list[_Chunk]()
+    size = file.seek(0, os.SEEK_END)
+    start = len(b"PAR1")
+    chunks: list[_Chunk] = []
     with suppress(IndexError, KeyError, TypeError, ValueError, RecursionError):
         while start < size:
             file.seek(start)
-            header = _read(file)
-            stop = file.tell() + header[3][1]
+            header = _decode(file)
+            stop = file.tell() + header[3][1]  # the page's compressed size
             if not start < stop <= size:
                 break
             values, encoding = _values_and_encoding(header)
@@ -98,10 +106,11 @@ def _chunks(file: BinaryIO, columns: list[pq.ColumnSchema]) -> list[_Chunk]:
             if encoding is None or (boolean_is_next and encoding in (_PLAIN, _RLE)):
                 chunks.append(_Chunk(start))
             chunks[-1].values += values
-            chunks[-1].stop = start = stop
+            chunks[-1].stop = stop
+            start = stop
     return chunks
 
-# %% ../../../../nbs/lib/formats/lerobot/read/footer.ipynb #9bad7053
+# %% ../../../../nbs/lib/formats/lerobot/read/footer.ipynb #84276ce9
 def _column_chunk(chunk: _Chunk, column: pq.ColumnSchema) -> Struct:
     size = chunk.stop - chunk.start
     described = {
@@ -117,25 +126,25 @@ def _column_chunk(chunk: _Chunk, column: pq.ColumnSchema) -> Struct:
     return {2: (I64, chunk.start), 3: (STRUCT, described)}
 
 
-def _row_groups(chunks: list[_Chunk], columns: list[pq.ColumnSchema], counted: str) -> Iterator[Struct]:
+def _row_groups(chunks: list[_Chunk], columns: list[pq.ColumnSchema], scalar_column: str) -> Iterator[Struct]:
     for first in range(0, len(chunks) - len(columns) + 1, len(columns)):
         group = chunks[first : first + len(columns)]
-        rows = group[[column.path for column in columns].index(counted)].values
+        rows = group[[column.path for column in columns].index(scalar_column)].values
         if not rows or any(chunk.values < rows for chunk in group):
             return
         described = list(map(_column_chunk, group, columns))
         yield {1: (LIST, (STRUCT, described)), 2: (I64, group[-1].stop - group[0].start), 3: (I64, rows)}
 
-# %% ../../../../nbs/lib/formats/lerobot/read/footer.ipynb #bbf866c4
-def rebuilt_footer(path: Path, schema: pa.Schema, counted: str, most: int | None = None) -> pq.FileMetaData:
-    "A footer for up to `most` whole row groups of a file with this schema. `counted` has one value a row."
+# %% ../../../../nbs/lib/formats/lerobot/read/footer.ipynb #8f5eea9c
+def rebuilt_footer(path: Path, schema: pa.Schema, scalar_column: str, most: int | None = None) -> pq.FileMetaData:
+    "A footer for up to `most` whole row groups of a file with this schema. `scalar_column` counts the rows."
     empty = io.BytesIO()
     pq.ParquetWriter(empty, schema).close()
     columns = list(pq.read_metadata(empty).schema)
     with reading(path), open(path, "rb") as file:
-        groups = list(_row_groups(_chunks(file, columns), columns, counted))[:most]
+        groups = list(_row_groups(_chunks(file, columns), columns, scalar_column))[:most]
     rows = sum(group[3][1] for group in groups)
-    footer = empty.getvalue()[4:-9] + _encoded(STRUCT, {3: (I64, rows), 4: (LIST, (STRUCT, groups))})
+    footer = empty.getvalue()[4:-9] + _encode(STRUCT, {3: (I64, rows), 4: (LIST, (STRUCT, groups))})
     return pq.read_metadata(io.BytesIO(b"PAR1" + footer + len(footer).to_bytes(4, "little") + b"PAR1"))
 
 

@@ -36,11 +36,11 @@ def _video_cameras(info: Mapping[str, Any]) -> list[str]:
 
 def loose_frames(root: Path, camera: str, episode: int) -> list[Path]:
     "The PNG files of an episode's first frames, up to the first one that is missing."
-    for joint in "_-":  # lerobot changed its spelling in v3.0
-        folder = root / "images" / camera / f"episode{joint}{episode:06d}"
+    for separator in "_-":  # lerobot changed its spelling in v3.0
+        folder = root / "images" / camera / f"episode{separator}{episode:06d}"
         if os.path.isdir(folder):
             names = set(os.listdir(folder))
-            wanted = (f"frame{joint}{at:06d}.png" for at in range(len(names)))
+            wanted = (f"frame{separator}{at:06d}.png" for at in range(len(names)))
             return [folder / name for name in takewhile(names.__contains__, wanted)]
     return []
 
@@ -60,8 +60,8 @@ class ImageFiles:
 
 # %% ../../../../nbs/lib/formats/lerobot/read/interrupted.ipynb #b8166716
 def _fits_stats(rows: pa.Table, stats: Mapping[str, Any]) -> bool:
-    for name in (name for name in rows.column_names if name in stats and name not in BOOKKEEPING):
-        if pa.types.is_struct(rows[name].type):
+    for name in rows.column_names:
+        if name not in stats or name in BOOKKEEPING or pa.types.is_struct(rows[name].type):
             continue
         values = to_numpy(rows[name]).astype(np.float64)
         low, high = np.array(stats[name]["min"]), np.array(stats[name]["max"])
@@ -70,8 +70,8 @@ def _fits_stats(rows: pa.Table, stats: Mapping[str, Any]) -> bool:
             return False
     return True
 
-
-def _entry(rows: pa.Table, tasks: Mapping[int, str]) -> Entry:
+# %% ../../../../nbs/lib/formats/lerobot/read/interrupted.ipynb #59409ef1
+def _entry_from_rows(rows: pa.Table, tasks: Mapping[int, str]) -> Entry:
     "What the episodes table would have said about a row group."
     (number,) = set(rows["episode_index"].to_pylist())
     first = rows["index"][0].as_py()
@@ -87,11 +87,11 @@ def _entry(rows: pa.Table, tasks: Mapping[int, str]) -> Entry:
     }
 
 
-def _pointer(files: Files, path: Path) -> dict[str, int]:
+def _file_pointers(files: Files, path: Path) -> dict[str, int]:
     chunk, file = re.findall(r"\d+", f"{path.parent.name}/{path.stem}")[-2:]
     return {f"{files.prefix}chunk_index": int(chunk), f"{files.prefix}file_index": int(file)}
 
-# %% ../../../../nbs/lib/formats/lerobot/read/interrupted.ipynb #d6211be1
+# %% ../../../../nbs/lib/formats/lerobot/read/interrupted.ipynb #550d1ce3
 def _whole_episodes(
     file: pq.ParquetFile, root: Path, numbers: range, total: int, tasks: Mapping[int, str]
 ) -> list[Entry]:
@@ -100,7 +100,8 @@ def _whole_episodes(
     with suppress(DamagedError, KeyError, TypeError), reading(root, pa.ArrowException):
         stats = read_json(root / STATS) if total else {}
         for group, number in zip(range(file.num_row_groups), numbers, strict=False):
-            entry = _entry(rows := file.read_row_group(group, use_threads=False), tasks)
+            rows = file.read_row_group(group, use_threads=False)
+            entry = _entry_from_rows(rows, tasks)
             if entry["episode_index"] != number or (number < total and not _fits_stats(rows, stats)):
                 break
             entries.append(entry)
@@ -116,35 +117,37 @@ def _recover_file(
         unfinished = is_unfinished(path)
         with pq.ParquetFile(path, metadata=footer_for() if unfinished else None) as file:
             entries = _whole_episodes(file, data.template.root, numbers, info["total_episodes"], tasks)
-        entries = [entry | _pointer(data, path) for entry in entries]
+        entries = [entry | _file_pointers(data, path) for entry in entries]
         if not unfinished or not entries:
             return entries, False
-        lend_footer(path, footer := footer_for(len(entries)))
+        footer = footer_for(len(entries))
+        lend_footer(path, footer)
         return entries, undescribed_bytes(path, footer) > 0
     return [], False
 
-# %% ../../../../nbs/lib/formats/lerobot/read/interrupted.ipynb #0bfa73d8
+# %% ../../../../nbs/lib/formats/lerobot/read/interrupted.ipynb #ea5a8fcc
 def _add_windows(videos: Files, entries: Sequence[Entry], lost_frames: int, fps: float) -> None:
     "Point the first entries at the video files that no episode names, if the frame counts leave no doubt."
     sizes = {}
     with suppress(DamagedError):
-        for path in videos.unnamed:
+        for path in videos.unnamed_paths:
             sizes[path] = len(index_video(path))
     in_order = [*entries, {"episode_index": -1, "length": lost_frames}]
     ends = accumulate(entry["length"] for entry in in_order)
-    encoded = [
-        entry for entry, end in zip(in_order, ends, strict=True) if entry["length"] and end <= sum(sizes.values())
-    ]
+    total = sum(sizes.values())
+    encoded = [entry for entry, end in zip(in_order, ends, strict=True) if entry["length"] and end <= total]
     places = end_to_end(encoded, sizes)
-    for entry in (entry for entry in entries if entry["episode_index"] in places):
+    for entry in entries:
+        if entry["episode_index"] not in places:
+            continue
         path, frames = places[entry["episode_index"]]
-        entry |= _pointer(videos, path)
+        entry |= _file_pointers(videos, path)
         entry |= {
             f"{videos.prefix}from_timestamp": frames.start / fps,
             f"{videos.prefix}to_timestamp": frames.stop / fps,
         }
 
-# %% ../../../../nbs/lib/formats/lerobot/read/interrupted.ipynb #d1a7dbcb
+# %% ../../../../nbs/lib/formats/lerobot/read/interrupted.ipynb #841e190f
 @dataclass(frozen=True)
 class Interruption:
     "What became of the episodes that a recorder saved but never listed."
@@ -157,48 +160,57 @@ class Interruption:
     @property
     def outcome(self) -> str:
         text = f"The recording was interrupted: {counted(len(self.recovered), 'unlisted episode')} could be recovered"
-        return (
-            f"{text}, and {counted(len(self.lost), 'episode')} could not ({abbreviate(self.lost)})"
-            if self.lost
-            else text
-        )
+        if self.lost:
+            text += f", and {counted(len(self.lost), 'episode')} could not ({abbreviate(self.lost)})"
+        return text
+
+# %% ../../../../nbs/lib/formats/lerobot/read/interrupted.ipynb #5745cab6
+def _lost_frames(info: Mapping[str, Any], known: Sequence[Entry]) -> int:
+    "How many frames info.json counts beyond those of the `known` episodes."
+    stated = info.get("total_frames")
+    if type(stated) is not int:
+        return 0
+    return max(stated - sum(entry["length"] for entry in known), 0)
 
 
 def _in_packed_files(
     data: Files, info: Mapping[str, Any], numbers: range, tasks: Mapping[int, str]
 ) -> Interruption | None:
     root, listed = data.template.root, data.entries
-    unfinished = next(filter(is_unfinished, [*data.unnamed, *episode_tables(root)]), None)
+    unfinished = next(filter(is_unfinished, [*data.unnamed_paths, *episode_tables(root)]), None)
     if unfinished is None:
         return None
-    recovered, leaves_rows = list[Entry](), False
-    for path in data.unnamed if None not in data.sharing else ():
-        entries, holds_more = _recover_file(path, data, info, numbers[len(recovered) :], tasks)
-        recovered, leaves_rows = recovered + entries, leaves_rows or holds_more
-    stated = info.get("total_frames")
-    lost_frames = stated - sum(entry["length"] for entry in (*listed, *recovered)) if type(stated) is int else 0
+    recovered: list[Entry] = []
+    leaves_rows = False
+    if None not in data.entries_by_file:  # else the files begin with rows of listed episodes
+        for path in data.unnamed_paths:
+            entries, holds_more = _recover_file(path, data, info, numbers[len(recovered) :], tasks)
+            recovered += entries
+            leaves_rows |= holds_more
+    lost_frames = _lost_frames(info, [*listed, *recovered])
     for camera in _video_cameras(info):
         videos = Files(root, info, listed, camera)
-        if None not in videos.sharing:  # else the files begin with frames of listed episodes
-            _add_windows(videos, recovered, max(lost_frames, 0), info["fps"])
+        if None not in videos.entries_by_file:
+            _add_windows(videos, recovered, lost_frames, info["fps"])
     lost = range(numbers.start + len(recovered), info["total_episodes"])
     return Interruption(unfinished, recovered, lost, leaves_rows) if recovered or lost else None
 
-
+# %% ../../../../nbs/lib/formats/lerobot/read/interrupted.ipynb #8642733c
 def _in_own_file(data: Files, number: int, tasks: Mapping[int, str]) -> Interruption | None:
     "v2.x writes an episode's rows, then its videos, and only then lists it."
     path = data.paths({"episode_index": number})[0]
     with suppress(DamagedError, KeyError, TypeError), reading(path, pa.ArrowException), pq.ParquetFile(path) as file:
-        entry = _entry(file.read(list(BOOKKEEPING), use_threads=False), tasks)
+        entry = _entry_from_rows(file.read(list(BOOKKEEPING), use_threads=False), tasks)
         return Interruption(path, [entry]) if entry["episode_index"] == number else None
     return None
 
-# %% ../../../../nbs/lib/formats/lerobot/read/interrupted.ipynb #ea5a8fcc
+# %% ../../../../nbs/lib/formats/lerobot/read/interrupted.ipynb #c84a2308
 def find_interruption(
     root: Path, info: Mapping[str, Any], listed: Sequence[Entry], tasks: Mapping[int, str]
 ) -> Interruption | None:
     "The interruption that left episodes of a recording unlisted, if there was one."
-    total, first = info.get("total_episodes"), listed[-1]["episode_index"] + 1 if listed else 0
+    total = info.get("total_episodes")
+    first = listed[-1]["episode_index"] + 1 if listed else 0  # the first number that is not listed
     if type(total) is not int or not first <= total < 2**53:
         return None
     was_saving = any(loose_frames(root, camera, total) for camera in _video_cameras(info))
@@ -206,5 +218,6 @@ def find_interruption(
         return None
     data = Files(root, info, listed)
     if data.template.packed:
-        return _in_packed_files(data, info, range(first, total + was_saving), tasks)
+        end = total + 1 if was_saving else total
+        return _in_packed_files(data, info, range(first, end), tasks)
     return _in_own_file(data, total, tasks) if first == total else None

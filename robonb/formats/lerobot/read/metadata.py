@@ -5,7 +5,6 @@ __all__ = ['JSON_COLUMNS', 'Entry', 'whole_number', 'read_info', 'episode_tables
            'stored_entries', 'row_range_length', 'read_entries', 'read_episode_stats', 'Labels', 'read_labels']
 
 # %% ../../../../nbs/lib/formats/lerobot/read/metadata.ipynb #bd116a34
-import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,7 +31,7 @@ from .parquet import is_unfinished
 JSON_COLUMNS = b"robonb.json_columns"  # in a table's metadata: the columns of mixed types, which hold JSON text
 Entry = dict[str, Any]  # what the metadata says about one episode
 
-# %% ../../../../nbs/lib/formats/lerobot/read/metadata.ipynb #1022961a
+# %% ../../../../nbs/lib/formats/lerobot/read/metadata.ipynb #34ad45ce
 def whole_number(value: Any, path: Path, name: str) -> int:
     "A count or an index, which some writers store as `3.0`."
     if type(value) is int and 0 <= value < 2**53:
@@ -41,7 +40,7 @@ def whole_number(value: Any, path: Path, name: str) -> int:
         return int(value)
     raise DamagedError("bad-metadata", path, f"{name} must be a whole number, not {value!r:.40}")
 
-
+# %% ../../../../nbs/lib/formats/lerobot/read/metadata.ipynb #b9e374e0
 def read_info(root: Path) -> dict[str, Any]:
     "info.json, with a usable rate and features."
     info = read_json(root / INFO)
@@ -52,17 +51,18 @@ def read_info(root: Path) -> dict[str, Any]:
         raise DamagedError("bad-metadata", root / INFO, f"fps must be a positive number, not {fps!r:.40}")
     if not isinstance(features, dict) or not all(isinstance(feature, dict) for feature in features.values()):
         raise DamagedError("bad-metadata", root / INFO, "it lists no features; only v2.0, v2.1 and v3.0 can be read")
-    for feature, key in itertools.product(features.values(), ("info", "video_info")):
-        if not isinstance(feature.get(key) or {}, dict):  # a camera's true facts come from its files
-            del feature[key]
+    for feature in features.values():
+        for key in ("info", "video_info"):
+            if not isinstance(feature.get(key) or {}, dict):  # a camera's true facts come from its files
+                del feature[key]
     chunks_size = whole_number(info.get("chunks_size") or 1000, root / INFO, "chunks_size")
     return info | {"fps": int(fps) if fps == int(fps) else fps, "chunks_size": chunks_size}
 
-# %% ../../../../nbs/lib/formats/lerobot/read/metadata.ipynb #d6d6bd7e
+# %% ../../../../nbs/lib/formats/lerobot/read/metadata.ipynb #75a3069d
 def episode_tables(root: Path) -> list[Path]:
     "The files of a v3.0 episodes table."
-    if loaded := sorted((root / EPISODES_FOLDER).glob("*/[!.]*.parquet")):
-        return loaded
+    if standard := sorted((root / EPISODES_FOLDER).glob("*/[!.]*.parquet")):
+        return standard
     return sorted([*(root / EPISODES_FOLDER).rglob("[!.]*.parquet"), *root.glob(f"{EPISODES_FOLDER}.parquet")])
 
 
@@ -75,14 +75,17 @@ def stored_version(root: Path, label: object) -> str:
         return str(label)
     return "v2.1" if (root / EPISODE_STATS).exists() else "v2.0"
 
-# %% ../../../../nbs/lib/formats/lerobot/read/metadata.ipynb #75a3069d
-def _table_rows(path: Path, wanted: str) -> list[dict[str, Any]]:
+# %% ../../../../nbs/lib/formats/lerobot/read/metadata.ipynb #04ea38b3
+def _table_rows(path: Path, pattern: str) -> list[dict[str, Any]]:
+    "The rows of a table, with the columns whose names match a `pattern`."
     with reading(path, pa.ArrowException), pq.ParquetFile(path) as file:
-        names = [name for name in file.schema_arrow.names if re.match(wanted, name)]
+        names = [name for name in file.schema_arrow.names if re.match(pattern, name)]
         rows: list[dict[str, Any]] = file.read(names, use_threads=False).to_pylist()
-        for name in set(json.loads((file.schema_arrow.metadata or {}).get(JSON_COLUMNS, "[]"))).intersection(names):
+        json_columns = json.loads((file.schema_arrow.metadata or {}).get(JSON_COLUMNS, "[]"))
+        for name in set(json_columns).intersection(names):
             for row in rows:
-                row[name] = row[name] and json.loads(row[name])
+                if row[name]:
+                    row[name] = json.loads(row[name])
     return rows
 
 
@@ -93,10 +96,10 @@ def finished_tables(root: Path) -> list[Path]:
         tables.pop()
     return tables
 
-
-def _episode_rows(root: Path, wanted: str) -> Iterator[tuple[Path, dict[str, Any]]]:
+# %% ../../../../nbs/lib/formats/lerobot/read/metadata.ipynb #6d1b1f51
+def _episode_rows(root: Path, pattern: str) -> Iterator[tuple[Path, dict[str, Any]]]:
     "Some columns of a v3.0 episodes table. Rows without a number count by position, as they do for lerobot."
-    rows = ((path, row) for path in finished_tables(root) for row in _table_rows(path, wanted))
+    rows = ((path, row) for path in finished_tables(root) for row in _table_rows(path, pattern))
     for position, (path, row) in enumerate(rows):
         row.setdefault("episode_index", position)
         yield path, row
@@ -111,7 +114,7 @@ def stored_entries(root: Path, version: str) -> Iterator[tuple[Path, Entry]]:
     for path, row in _episode_rows(root, "(?!stats/|__index_level_)"):
         yield path, {key: value for key, value in row.items() if value is not None}
 
-
+# %% ../../../../nbs/lib/formats/lerobot/read/metadata.ipynb #645a899f
 def row_range_length(entry: Entry) -> int | None:
     "An episode's length as lerobot v3.0 takes it, if the entry gives one."
     first, stop = entry.get("dataset_from_index"), entry.get("dataset_to_index")
@@ -119,42 +122,66 @@ def row_range_length(entry: Entry) -> int | None:
         return int(stop - first)
     return None
 
-# %% ../../../../nbs/lib/formats/lerobot/read/metadata.ipynb #50c5ca38
+
+def _length_of(entry: Entry, path: Path) -> int:
+    length = entry.get("length")
+    is_usable = isinstance(length, int | float) and length >= 0
+    if not is_usable and row_range_length(entry) is not None:
+        length = row_range_length(entry)
+    return whole_number(length, path, "length")
+
+
+def _task_list(stated: Any) -> list[str]:
+    if not isinstance(stated, list):
+        stated = [stated] if stated else []
+    return [task for task in stated if isinstance(task, str)]
+
+# %% ../../../../nbs/lib/formats/lerobot/read/metadata.ipynb #2684f84b
 def read_entries(root: Path, version: str) -> list[Entry]:
     "What is stored about each episode, in the order of their numbers."
     entries: dict[int, Entry] = {}
     for path, entry in stored_entries(root, version):
         number = entry["episode_index"] = whole_number(entry.get("episode_index"), path, "episode_index")
-        length = entry.get("length")
-        if not isinstance(length, int | float) or not length >= 0:
-            length = length if row_range_length(entry) is None else row_range_length(entry)
-        entry["length"] = whole_number(length, path, "length")
-        tasks = (entry["tasks"] if "tasks" in entry else entry.pop("task", None)) or []
-        entry["tasks"] = [task for task in (tasks if isinstance(tasks, list) else [tasks]) if isinstance(task, str)]
-        if entries.setdefault(number, entry) == entry:
+        entry["length"] = _length_of(entry, path)
+        entry["tasks"] = _task_list(entry["tasks"] if "tasks" in entry else entry.pop("task", None))
+        if number not in entries:
+            entries[number] = entry
+            continue
+        if entries[number] == entry:
             continue
         if version == "v3.0":
             raise DamagedError("bad-metadata", path, "two different episodes have this number", number)
         entries[number] = entry | {"superseded_entry": entries[number]}
     return [entries[number] for number in sorted(entries)]
 
-# %% ../../../../nbs/lib/formats/lerobot/read/metadata.ipynb #ad182164
-def read_episode_stats(root: Path, version: str, features: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    "Each episode's stored statistics of some features."
-    if version != "v3.0":
-        for line in read_jsonl(root / EPISODE_STATS) if (root / EPISODE_STATS).exists() else ():
-            stats = line["stats"] if isinstance(line.get("stats"), dict) else {}
-            number = whole_number(line.get("episode_index"), root / EPISODE_STATS, "episode_index")
-            yield number, {name: stats[name] for name in features if isinstance(stats.get(name), dict)}
+# %% ../../../../nbs/lib/formats/lerobot/read/metadata.ipynb #4d88f594
+def _stats_from_lines(path: Path, features: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    if not path.exists():
         return
-    for _path, row in _episode_rows(root, f"episode_index$|stats/({'|'.join(map(re.escape, features))})/"):
-        number, stats = row.pop("episode_index"), {}
+    for line in read_jsonl(path):
+        stats = line["stats"] if isinstance(line.get("stats"), dict) else {}
+        number = whole_number(line.get("episode_index"), path, "episode_index")
+        yield number, {name: stats[name] for name in features if isinstance(stats.get(name), dict)}
+
+
+def _stats_from_table(root: Path, features: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    any_feature = "|".join(map(re.escape, features))
+    for _path, row in _episode_rows(root, f"episode_index$|stats/({any_feature})/"):
+        number = row.pop("episode_index")
+        stats: dict[str, Any] = {}
         for column, value in row.items():
             feature, _, name = column.removeprefix("stats/").rpartition("/")
             stats.setdefault(feature, {})[name] = value
         yield number, stats
 
-# %% ../../../../nbs/lib/formats/lerobot/read/metadata.ipynb #645a899f
+
+def read_episode_stats(root: Path, version: str, features: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    "Each episode's stored statistics of some features."
+    if version == "v3.0":
+        return _stats_from_table(root, features)
+    return _stats_from_lines(root / EPISODE_STATS, features)
+
+# %% ../../../../nbs/lib/formats/lerobot/read/metadata.ipynb #d9d69850
 @dataclass
 class Labels:
     "A table of tasks or subtasks, by number."
@@ -168,8 +195,24 @@ class Labels:
         "The texts for an episode that lists these. Its list settles a number that the table leaves open."
         if not self.unsure:
             return self.texts
-        fitting = {at: {text for text in listed if text in texts or not texts} for at, texts in self.unsure.items()}
-        return self.texts | {at: texts.pop() for at, texts in fitting.items() if len(texts) == 1}
+        texts = dict(self.texts)
+        for number, candidates in self.unsure.items():
+            fitting = set(listed).intersection(candidates) if candidates else set(listed)
+            if len(fitting) == 1:
+                texts[number] = fitting.pop()
+        return texts
+
+# %% ../../../../nbs/lib/formats/lerobot/read/metadata.ipynb #8bccf046
+_UNNAMED_INDEX = "__index_level_0__"
+
+
+def _text_key(row: Mapping[str, Any], kind: str) -> str | None:
+    "The key under which a row has its text."
+    candidates = [kind, _UNNAMED_INDEX] if kind in row else [_UNNAMED_INDEX, *row]
+    for key in candidates:
+        if isinstance(row.get(key), str):
+            return key
+    return None
 
 
 def _label_numbers(path: Path, rows: list[dict[str, Any]], key: str) -> Sequence[int]:
@@ -178,18 +221,18 @@ def _label_numbers(path: Path, rows: list[dict[str, Any]], key: str) -> Sequence
         return range(len(rows))
     return [whole_number(number, path, key) for number in stated]
 
-# %% ../../../../nbs/lib/formats/lerobot/read/metadata.ipynb #98db175c
+# %% ../../../../nbs/lib/formats/lerobot/read/metadata.ipynb #7832cd9d
 def _labels_by_number(path: Path, kind: str) -> Labels:
     rows = list(read_jsonl(path)) if path.suffix == ".jsonl" else _table_rows(path, "")
-    labels, found = Labels(rows=len(rows)), dict[int, list[str]]()
+    labels = Labels(rows=len(rows))
+    found: dict[int, list[str]] = {}
     for number, row in zip(_label_numbers(path, rows, f"{kind}_index"), rows, strict=True):
         texts = found.setdefault(number, [])
-        candidates = [kind, "__index_level_0__"] if kind in row else ["__index_level_0__", *row]
-        key = next((key for key in candidates if isinstance(row.get(key), str)), None)
+        key = _text_key(row, kind)
         if key is not None and row[key] not in texts:
             texts.append(row[key])
             labels.texts[number] = row[key]
-        known = key, kind, "__index_level_0__"
+        known = key, kind, _UNNAMED_INDEX
         if extras := {name: value for name, value in row.items() if name not in known and value is not None}:
             labels.extras[number] = extras
     labels.unsure = {number: texts for number, texts in found.items() if len(texts) != 1}

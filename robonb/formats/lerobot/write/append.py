@@ -16,8 +16,9 @@ from ....data.episode import Episode
 from ....data.numbering import UsedLabels, label_columns
 from ..read.dataset import LeRobotOrigin
 from ..read.locate import POINTER_KEY
-from .survey import ClipInfo, Surveyed
-from .tables import column_types, non_finite_columns
+from ..read.table import column_types
+from .survey import ClipInfo, SurveyedEpisode
+from .tables import non_finite_columns
 from ....media.cameras import VideoClip, video_info
 from ....media.index import open_video, stream_format
 
@@ -54,7 +55,7 @@ def _is_finite(episode: Episode) -> bool:
     return not non_finite_columns({name: table[name] for name in table.column_names}, column_types(episode.features))
 
 # %% ../../../../nbs/lib/formats/lerobot/write/append.ipynb #1839bae2
-def _usual_footage(origin: LeRobotOrigin, camera: str) -> ClipInfo:
+def _first_clip(origin: LeRobotOrigin, camera: str) -> ClipInfo:
     [path] = origin.videos[camera].paths(origin.entries[0])
     with open_video(path) as stream:
         format = stream_format(stream)
@@ -62,7 +63,7 @@ def _usual_footage(origin: LeRobotOrigin, camera: str) -> ClipInfo:
     return ClipInfo(clip, format, has_audio=bool(video_info(origin.features[camera]).get("has_audio")))
 
 
-def kept_episodes(dataset: Dataset, version: str) -> list[Surveyed]:
+def kept_episodes(dataset: Dataset, version: str) -> list[SurveyedEpisode]:
     "The episodes of the first input, if a write in place can leave them all as they are; else none."
     origin = cast(LeRobotOrigin, dataset.origins[0])
     if origin.format != version or not _only_adds(dataset, origin) or not _is_as_written(origin):
@@ -70,21 +71,21 @@ def kept_episodes(dataset: Dataset, version: str) -> list[Surveyed]:
     if not all(map(_is_finite, dataset.members[len(origin.recordings) :])):
         return []
     columns = label_columns(dataset.description, dataset.origins)
-    footage = {camera: _usual_footage(origin, camera) for camera in origin.videos}
+    clips = {camera: _first_clip(origin, camera) for camera in origin.videos}
     every_text = {column: origin.labels[kind] for column, kind in columns.items()}
     no_text: Mapping[str, Mapping[int, str]] = {column: {} for column in columns}
     pointer_keys = list(filter(POINTER_KEY.match, origin.entries[0]))
-    kept: list[Surveyed] = []
+    kept: list[SurveyedEpisode] = []
     for episode, entry in zip(dataset, origin.entries, strict=False):
-        one = Surveyed(
+        one = SurveyedEpisode(
             episode=episode,
             row_bytes=0,
-            footage=footage,
+            clips=clips,
             labels=UsedLabels(no_text if kept else every_text, episode.tasks),
             metadata=episode.metadata,
             notes=[],
             is_partly_read=False,
-            kept_at={key: entry[key] for key in pointer_keys},
+            kept_pointers={key: entry[key] for key in pointer_keys},
         )
         kept.append(one)
     return kept

@@ -17,20 +17,20 @@ from ..layout import INFO
 
 CARD = "README.md"
 _FRONT_MATTER = re.compile(r"\A\ufeff?---\r?\n(?:.*\n)*?---\r?\n")
-_HUB_FEATURES = re.compile(
-    r"^dataset_info:.*\n(?:[ -](?!--).*\n)*", re.MULTILINE
-)  # `datasets` holds the files to these
+# `datasets` refuses files that differ from the features in this block.
+_HUB_FEATURES = re.compile(r"^dataset_info:.*\n(?:[ -](?!--).*\n)*", re.MULTILINE)
 _JSON_BLOCK = re.compile(r"```json\r?\n[^`]*```")
 _NOTICE = re.compile(r"<!-- robonb -->\n.*\n\n")
 _ABOUT_THE_DATA = re.compile(r"episode|frame|fps|camera|demonstration|trajector|observation\.", re.IGNORECASE)
 
-# %% ../../../../nbs/lib/formats/lerobot/write/card.ipynb #cf9e4e13
+# %% ../../../../nbs/lib/formats/lerobot/write/card.ipynb #4ba14fc4
 def updated_card(text: str, info: Mapping[str, Any]) -> str:
     "A source's card, for the dataset with this info.json."
-    front = found[0] if (found := _FRONT_MATTER.match(text)) else ""
-    body = _NOTICE.sub("", text[len(front) :])
     if not _ABOUT_THE_DATA.search(text):
         return text
+    front_matter = _FRONT_MATTER.match(text)
+    front = front_matter[0] if front_matter else ""
+    body = _NOTICE.sub("", text[len(front) :])
     content = json.dumps(info, indent=4).replace("`", "\\u0060")  # so that no text in it can end the block
     block = f"```json\n{content}\n```"
     body = _JSON_BLOCK.sub(lambda old: block if '"codebase_version"' in old[0] else old[0], body)
@@ -48,7 +48,8 @@ def update_card(root: Path) -> None:
     if not card.is_file() or card.stat().st_size > MAX_TEXT_BYTES:
         return
     text = card.read_bytes().decode(errors="surrogateescape")
-    if (updated := updated_card(text, read_json(root / INFO))) != text:
+    updated = updated_card(text, read_json(root / INFO))
+    if updated != text:
         with atomic_file(card) as temporary:  # the copy may be a link to the source's
             temporary.write_bytes(updated.encode(errors="surrogateescape"))
             shutil.copymode(card, temporary)

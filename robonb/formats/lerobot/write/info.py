@@ -4,6 +4,7 @@
 __all__ = ['split_ranges', 'dataset_info']
 
 # %% ../../../../nbs/lib/formats/lerobot/write/info.ipynb #6c8072c4
+import math
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -19,7 +20,8 @@ _ENCODER_KEYS = {f"video.{name}" for name in ("g", "crf", "preset", "fast_decode
 # %% ../../../../nbs/lib/formats/lerobot/write/info.ipynb #77c4937d
 def split_ranges(splits: Sequence[str]) -> dict[str, str] | None:
     "The `splits` entry for episodes with these labels; None if a split is not one range."
-    ranges, end = {}, 0
+    ranges = {}
+    end = 0
     for name, members in groupby(splits):
         if name in ranges:
             return None
@@ -32,10 +34,10 @@ def _video_feature(camera: str, feature: Feature, execution: Execution) -> Featu
     plan = execution.plan
     written = describe_video(feature, plan.video_formats[camera])
     info = written["info"] | {"video.fps": plan.fps, "video.channels": picture_shape(written)[2]}
-    info["has_audio"] = all(one.footage[camera].has_audio for one in plan.episodes)
-    info["has_audio"] &= not any(camera in one.lost_audio for one in execution.written)
+    info["has_audio"] = all(one.clips[camera].has_audio for one in plan.episodes)
+    info["has_audio"] &= not any(camera in one.lost_audio for one in execution.outcomes)
     stale = set() if info["has_audio"] else {key for key in info if key.startswith("audio.")}
-    is_encoded = plan.tuning(camera) or not all(one.footage[camera].clip for one in plan.episodes)
+    is_encoded = plan.tuning(camera) or not all(one.clips[camera].clip for one in plan.episodes)
     if is_encoded or video_info(feature).get("video.codec") != info["video.codec"]:
         stale |= _ENCODER_KEYS
     info = {key: value for key, value in info.items() if key not in stale}
@@ -70,7 +72,10 @@ def dataset_info(execution: Execution, splits: Mapping[str, str] | None) -> dict
     if plan.version == "v3.0":
         info |= plan.size_caps
     else:
-        info |= {"total_videos": count * len(plan.video_formats), "total_chunks": -(-count // info["chunks_size"])}
+        info |= {
+            "total_videos": count * len(plan.video_formats),
+            "total_chunks": math.ceil(count / info["chunks_size"]),
+        }
     if "video_keys" in info:
         info["video_keys"] = list(plan.video_formats)
     return info

@@ -27,41 +27,48 @@ from ...provenance import provenance_line
 _EPISODES_PER_GROUP = 250
 
 # %% ../../../../nbs/lib/formats/lerobot/write/meta.ipynb #9a227b9a
-def _column(values: list[Any], name: str, notes: list[Note]) -> pa.Array:
-    "The values of one key. What parquet cannot hold in one column is kept as JSON text."
+def _typed_column(values: list[Any], name: str) -> pa.Array | None:
+    "The values of one key as a column; None if parquet cannot hold them in one."
     if any(isinstance(value, bool) for value in values) and all(value in (0, 1, None) for value in values):
         values = [None if value is None else bool(value) for value in values]
     try:
         column = pa.array(values)
-        pq.write_table(pa.table({name: column[:0]}), pa.BufferOutputStream())
+        pq.write_table(pa.table({name: column[:0]}), pa.BufferOutputStream())  # Arrow has types that parquet lacks
     except (pa.ArrowException, OverflowError):
-        notes.append(Note("json-column", "Entries of mixed types are stored as JSON text", name))
-        return pa.array([None if value is None else json.dumps(value, default=str) for value in values], pa.string())
+        return None
     return column
 
 
-def _as_table(entries: list[Entry], notes: list[Note]) -> pa.Table:
-    keys = dict.fromkeys(key for entry in entries for key in entry)
-    as_json: list[Note] = []
-    table = pa.table({key: _column([entry.get(key) for entry in entries], key, as_json) for key in keys})
-    notes += as_json
-    return table.replace_schema_metadata(
-        {JSON_COLUMNS: json.dumps([note.place for note in as_json])} if as_json else None
-    )
+def _as_table(entries: list[Entry]) -> pa.Table:
+    columns = {}
+    json_keys = []
+    for key in dict.fromkeys(key for entry in entries for key in entry):
+        values = [entry.get(key) for entry in entries]
+        column = _typed_column(values, key)
+        if column is None:
+            texts = [None if value is None else json.dumps(value, default=str) for value in values]
+            column = pa.array(texts, pa.string())
+            json_keys.append(key)
+        columns[key] = column
+    return pa.table(columns, metadata={JSON_COLUMNS: json.dumps(json_keys)} if json_keys else None)
 
 
+def _json_notes(entries: list[Entry]) -> list[Note]:
+    metadata = _as_table(entries).schema.metadata or {}
+    keys = json.loads(metadata.get(JSON_COLUMNS, "[]"))
+    return [Note("json-column", "Entries of mixed types are stored as JSON text", key) for key in keys]
+
+# %% ../../../../nbs/lib/formats/lerobot/write/meta.ipynb #1f704d94
 def _write_labels(plan: Plan, root: Path) -> None:
     for kind in plan.numbering.numbers:
         entries = plan.numbering.entries(kind)
         if kind == "task" and plan.version != "v3.0":
             write_jsonl(root / layout.TASKS_JSONL, entries)
             continue
-        table = _as_table(entries, []) if entries else pa.table({f"{kind}_index": [], kind: []})
-        indexed = pa.Schema.from_pandas(table.select([f"{kind}_index", kind]).to_pandas().set_index(kind))
-        pq.write_table(
-            table.replace_schema_metadata(indexed.metadata | (table.schema.metadata or {})),
-            root / layout.LABEL_TABLES[kind],
-        )
+        table = _as_table(entries) if entries else pa.table({f"{kind}_index": [], kind: []})
+        indexed = table.select([f"{kind}_index", kind]).to_pandas().set_index(kind)
+        metadata = pa.Schema.from_pandas(indexed).metadata | (table.schema.metadata or {})
+        pq.write_table(table.replace_schema_metadata(metadata), root / layout.LABEL_TABLES[kind])
 
 # %% ../../../../nbs/lib/formats/lerobot/write/meta.ipynb #c95ffa9f
 _EPISODES_TABLE = f"{layout.EPISODES_FOLDER}/chunk-000/file-000.parquet"
@@ -70,7 +77,7 @@ _EPISODES_TABLE = f"{layout.EPISODES_FOLDER}/chunk-000/file-000.parquet"
 def _write_lines(plan: Plan, root: Path, name: str, new: Iterable[object]) -> None:
     "A JSONL file with the kept episodes' lines, and then the `new` ones."
     write_jsonl(root / name, new)
-    if not plan.kept:
+    if not plan.kept_count:
         return
     with atomic_file(root / name) as temporary, open(temporary, "wb") as joined:
         for folder in (plan.dataset.origins[0].root, root):
@@ -79,14 +86,14 @@ def _write_lines(plan: Plan, root: Path, name: str, new: Iterable[object]) -> No
 
 
 def _kept_stats(plan: Plan, names: list[str] | None) -> Iterator[pa.Table]:
-    if not plan.kept:
+    if not plan.kept_count:
         return
     with pq.ParquetFile(plan.dataset.origins[0].root / _EPISODES_TABLE) as file:
         names = names or [name for name in file.schema_arrow.names if name.startswith("stats/")]
         for batch in file.iter_batches(_EPISODES_PER_GROUP, columns=names, use_threads=False):
             yield pa.table(batch).select(names)
 
-# %% ../../../../nbs/lib/formats/lerobot/write/meta.ipynb #e44315a3
+# %% ../../../../nbs/lib/formats/lerobot/write/meta.ipynb #d137412c
 def _stats_columns(stats: Iterator[Mapping[str, Any]]) -> Iterator[pa.Table]:
     "The statistics as columns, a part at a time: together they may not fit in memory."
     while True:
@@ -101,55 +108,64 @@ def _stats_columns(stats: Iterator[Mapping[str, Any]]) -> Iterator[pa.Table]:
 
 
 def _with_stats(plan: Plan, table: pa.Table, stats: Iterator[Mapping[str, Any]]) -> Iterator[pa.Table]:
+    "The table of episodes in parts, each with its columns of statistics."
     new = _stats_columns(stats)
     first = list(islice(new, 1))
+    names = first[0].column_names if first else None  # the kept episodes must have the same columns
     start = 0
-    for part in chain(_kept_stats(plan, first[0].column_names if first else None), first, new):
+    for part in chain(_kept_stats(plan, names), first, new):
         rows = table.slice(start, len(part))
         start += len(part)
-        yield pa.table(
-            [*rows.columns, *part.columns], [*rows.column_names, *part.column_names], metadata=table.schema.metadata
-        )
+        columns = [*rows.columns, *part.columns]
+        yield pa.table(columns, [*rows.column_names, *part.column_names], metadata=table.schema.metadata)
 
-# %% ../../../../nbs/lib/formats/lerobot/write/meta.ipynb #b49be971
-def _write_episodes(execution: Execution, root: Path, with_split: bool) -> None:
-    plan, entries = execution.plan, []
-    stats = islice(episode_stats(execution), plan.kept, None)
+# %% ../../../../nbs/lib/formats/lerobot/write/meta.ipynb #bad54ddf
+def _episode_entries(plan: Plan, with_split: bool) -> list[Entry]:
+    entries = []
     for at, one in enumerate(plan.episodes):
         entry = {"episode_index": at, "tasks": one.labels.tasks, "length": len(one.episode), **one.metadata}
-        entries.append(entry | {"split": one.episode.split} if with_split else entry)
+        if with_split:
+            entry["split"] = one.episode.split
+        entries.append(entry)
+    return entries
+
+
+def _write_episodes(execution: Execution, root: Path, with_split: bool) -> None:
+    plan = execution.plan
+    entries = _episode_entries(plan, with_split)
+    new_stats = islice(episode_stats(execution), plan.kept_count, None)
     if plan.version != "v3.0":
         write_jsonl(root / layout.EPISODES_JSONL, entries)
-        lines = ({"episode_index": at, "stats": one} for at, one in enumerate(stats, plan.kept))
+        lines = ({"episode_index": at, "stats": stats} for at, stats in enumerate(new_stats, plan.kept_count))
         _write_lines(plan, root, layout.EPISODE_STATS, lines)
         return
     for entry, pointers in zip(entries, execution.placement.pointers, strict=True):
         entry |= pointers | {"meta/episodes/chunk_index": 0, "meta/episodes/file_index": 0}
-    parts = _with_stats(plan, _as_table(entries, []), stats)
+    parts = _with_stats(plan, _as_table(entries), new_stats)
     first = next(parts)
     with atomic_file(root / _EPISODES_TABLE) as temporary, pq.ParquetWriter(temporary, first.schema) as writer:
         writer.write_table(first)
         for part in parts:
             writer.write_table(part)
 
-# %% ../../../../nbs/lib/formats/lerobot/write/meta.ipynb #4e9dc34d
+# %% ../../../../nbs/lib/formats/lerobot/write/meta.ipynb #44b5aa78
 def _provenance(execution: Execution) -> Iterator[dict[str, Any]]:
     plan = execution.plan
     for at, (one, result) in enumerate(zip(plan.episodes, execution.table_results(), strict=True)):
-        if at >= plan.kept:
+        if at >= plan.kept_count:
             yield provenance_line(at, one.episode, result["timestamps"], plan.in_place)
 
-
+# %% ../../../../nbs/lib/formats/lerobot/write/meta.ipynb #927a5fee
 def meta_notes(plan: Plan) -> list[Note]:
     "What the metadata cannot hold as it is."
     notes = []
     if split_ranges([one.episode.split for one in plan.episodes]) is None:
         notes.append(Note("scattered-split", "Splits are no longer ranges; each episode's `split` entry names its own"))
     if plan.version == "v3.0":
-        _as_table([dict(one.metadata) for one in plan.episodes], notes)
+        notes += _json_notes([dict(one.metadata) for one in plan.episodes])
     for kind in plan.numbering.numbers:
         if plan.version == "v3.0" or kind != "task":
-            _as_table(plan.numbering.entries(kind), notes)
+            notes += _json_notes(plan.numbering.entries(kind))
     return notes
 
 

@@ -42,6 +42,7 @@ _CHOICES = re.compile(
     rb'"?(train|val|valid|validation|test|eval|good|bad|keep|skip|exclude|fail|success|discard)\w{0,40}"?\s*[:=]',
     re.IGNORECASE,
 )
+_NUMBERED_NAME = re.compile(r"(.*?)(\d+)(\D*(?:\.\w+)?)")
 _TEXT_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".yaml", ".yml", ".toml", ".txt", ".md", ".list")
 
 # %% ../../../../nbs/lib/formats/lerobot/write/other_files.ipynb #2c31fce1
@@ -62,16 +63,24 @@ def _refers_to_episodes(path: Path, name: str) -> bool:
         text = file.read(2**16)
     return bool(_NAMES_EPISODES.search(text)) or _is_only_numbers(text)
 
-
+# %% ../../../../nbs/lib/formats/lerobot/write/other_files.ipynb #bd12071f
 def _one_for_each_episode(names: Sequence[str], origin: Origin) -> set[str]:
     "Files whose names differ only in a number that runs through the episodes' numbers."
     families: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
-    for found in filter(None, map(re.compile(r"(.*?)(\d+)(\D*(?:\.\w+)?)").fullmatch, names)):
-        families[found[1], found[3]][int(found[2])] = found[0]
-    episodes = {recording.episode_index for recording in origin.recordings} if families else set()
-    return {name for family in families.values() if family.keys() == episodes for name in family.values()}
+    for name in names:
+        if found := _NUMBERED_NAME.fullmatch(name):
+            before, number, after = found.groups()
+            families[before, after][int(number)] = name
+    if not families:
+        return set()
+    episodes = {recording.episode_index for recording in origin.recordings}
+    numbered: set[str] = set()
+    for family in families.values():
+        if family.keys() == episodes:
+            numbered.update(family.values())
+    return numbered
 
-# %% ../../../../nbs/lib/formats/lerobot/write/other_files.ipynb #525755c9
+# %% ../../../../nbs/lib/formats/lerobot/write/other_files.ipynb #71cc0e88
 def is_edited(plan: Plan) -> bool:
     "Whether the result is anything but the first input as it is."
     origin = plan.dataset.origins[0]
@@ -89,7 +98,7 @@ def _reason_by_name(name: str, intact: bool, edited: bool) -> Note | None:
         return Note("stale-file", text, latents[0] if latents else name)
     return None
 
-
+# %% ../../../../nbs/lib/formats/lerobot/write/other_files.ipynb #b69ec66d
 def _reason_by_content(root: Path, name: str, intact: bool, is_numbered: bool) -> Note | None:
     path = root / name
     leads_out = path.is_symlink() and not (root / INFO).is_symlink() and not path.resolve().is_relative_to(root)
@@ -99,7 +108,7 @@ def _reason_by_content(root: Path, name: str, intact: bool, is_numbered: bool) -
         return Note("per-episode-file", "Files that refer to the old episodes are left out", name)
     return None
 
-# %% ../../../../nbs/lib/formats/lerobot/write/other_files.ipynb #0e917d0c
+# %% ../../../../nbs/lib/formats/lerobot/write/other_files.ipynb #413590a9
 @dataclass
 class OtherFiles:
     "The files to carry over, by their name in the dataset."
@@ -116,34 +125,44 @@ def rewritten_files(plan: Plan, origin: Origin) -> set[str]:
     "The files of a source that the writer makes anew."
     return origin.own_files() - {LABEL_TABLES[kind] for kind in LABEL_TABLES if kind not in plan.numbering.numbers}
 
+# %% ../../../../nbs/lib/formats/lerobot/write/other_files.ipynb #6a2a38b0
+def _carry(found: OtherFiles, plan: Plan, origin: Origin, name: str) -> None:
+    "Add a file to those that are carried over, unless its name is taken."
+    path = origin.root / name
+    if name in found.scores:
+        text = "Another input's scores take this file's name"
+        found.notes.append(Note("file-clash", text, f"{origin.name}/{name}"))
+    elif name == MODALITY and plan.dataset.modality is not None:  # one that could not be read
+        found.carried.setdefault(f"{MODALITY}.unread", path)
+    else:
+        first = found.carried.setdefault(name, path)
+        if first != path and not filecmp.cmp(first, path, shallow=False):
+            found.notes.append(Note("file-clash", "Inputs have different files of one name; the first is kept", name))
+
+# %% ../../../../nbs/lib/formats/lerobot/write/other_files.ipynb #36e53888
+def _other_names(plan: Plan, origin: Origin, scores: set[str]) -> list[str]:
+    own = rewritten_files(plan, origin) | {*scores, MANIFEST, UNFINISHED}
+    own |= {str(folder) for name in own for folder in Path(name).parents}  # `videos` may be a link
+    return [name for name in walk_files(origin.root) if name not in own]
+
 
 def find_other_files(plan: Plan) -> OtherFiles:
     "Decide on every file that the writer does not make anew."
-    found, edited = OtherFiles(*find_scores(plan)), is_edited(plan)
+    found = OtherFiles(*find_scores(plan))
+    edited = is_edited(plan)
     for origin in plan.dataset.origins:
-        own = rewritten_files(plan, origin) | {*found.scores_of(origin), MANIFEST, UNFINISHED}
-        own |= {str(folder) for name in own for folder in Path(name).parents}  # `videos` may be a link
-        names = [name for name in walk_files(origin.root) if name not in own]
+        names = _other_names(plan, origin, found.scores_of(origin))
         intact = is_intact(origin, [one.episode for one in plan.episodes])
         by_name = {name: _reason_by_name(name, intact, edited) for name in names}
         fetch(origin.root / name for name in names if not by_name[name])
         numbered = _one_for_each_episode(names, origin)
         for name in names:
-            path = origin.root / name
-            if reason := by_name[name] or _reason_by_content(origin.root, name, intact, name in numbered):
+            reason = by_name[name] or _reason_by_content(origin.root, name, intact, name in numbered)
+            if reason:
                 found.notes.append(replace(reason, place=f"{origin.name}/{reason.place}"))
-            elif name in found.scores:
-                found.notes.append(
-                    Note("file-clash", "Another input's scores take this file's name", f"{origin.name}/{name}")
-                )
-            elif name == MODALITY and plan.dataset.modality is not None:  # one that could not be read
-                found.carried.setdefault(f"{MODALITY}.unread", path)
-            elif not filecmp.cmp(found.carried.setdefault(name, path), path, shallow=found.carried[name] == path):
-                found.notes.append(
-                    Note("file-clash", "Inputs have different files of one name; the first is kept", name)
-                )
+            else:
+                _carry(found, plan, origin, name)
         if origin.holds_unlisted_rows():
-            found.notes.append(
-                Note("unlisted-rows", "Rows of episodes that the metadata does not list are left out", origin.name)
-            )
+            text = "Rows of episodes that the metadata does not list are left out"
+            found.notes.append(Note("unlisted-rows", text, origin.name))
     return found

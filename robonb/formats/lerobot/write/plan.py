@@ -6,9 +6,10 @@ __all__ = ['Plan', 'unasked_encodings', 'plan_notes']
 # %% ../../../../nbs/lib/formats/lerobot/write/plan.ipynb #ba0b16fa
 import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from ....core.errors import DamagedError, Note, ParameterError
 from ....data.columns import BOOKKEEPING, CAMERA_DTYPES, NUMERIC_DTYPES, Feature, is_map, is_text, picture_shape
@@ -16,36 +17,93 @@ from ....data.dataset import Dataset
 from ....data.edits.base import Change
 from ....data.episode import Episode, known_rate
 from ....data.numbering import Numbering, label_columns
-from .survey import Surveyed
+from .survey import SurveyedEpisode
 from ...write_result import place_of
 from ....media.encode import frame_rate
 from ....media.index import VideoFormat
 from ....media.pixel_options import PixelOptions
 
 # %% ../../../../nbs/lib/formats/lerobot/write/plan.ipynb #b109538f
+def _declared_names(dataset: Dataset, episodes: Sequence[SurveyedEpisode]) -> set[str]:
+    "The features that the info.json of some input declares, by their names in the view."
+    one_of_each_input = {one.episode.recording.origin: one.episode for one in episodes}
+    names: set[str] = set()
+    for origin, episode in one_of_each_input.items():
+        names.update(name for name in dataset.features if episode.stored_name(name) in origin.declared_dtypes)
+    return names
+
+
+def _can_be_loaded(feature: Feature, version: str, is_declared: bool) -> bool:
+    if feature["dtype"] == "language" and version != "v3.0":
+        return False
+    return is_declared or is_text(feature) or feature["dtype"] in {*NUMERIC_DTYPES, *CAMERA_DTYPES}
+
+# %% ../../../../nbs/lib/formats/lerobot/write/plan.ipynb #097770c4
+def _commonest_format(episodes: Sequence[SurveyedEpisode], camera: str) -> VideoFormat | None:
+    "The format of most of a camera's frames; None if it has only images."
+    frames = Counter[VideoFormat | None]()
+    for one in episodes:
+        stored = one.clips[camera].format
+        frames[stored] += len(one.episode) if stored else 0
+    [(commonest, _)] = frames.most_common(1)
+    return commonest
+
+
+def _requested_format(stored: VideoFormat | None, feature: Feature, pixels: PixelOptions) -> VideoFormat:
+    "A stored format, with the size of the view and the codec that the user asked for."
+    height, width = picture_shape(feature)[:2]
+    if stored is None:
+        return pixels.image_format(height, width)
+    return pixels.new_format(stored, height, width)
+
+# %% ../../../../nbs/lib/formats/lerobot/write/plan.ipynb #b48772fd
+def _target_format(own: VideoFormat | None, usual: VideoFormat, feature: Feature, pixels: PixelOptions) -> VideoFormat:
+    if own and own.codec == usual.codec and _requested_format(own, feature, pixels) == own:
+        return own
+    return usual
+
+# %% ../../../../nbs/lib/formats/lerobot/write/plan.ipynb #87be9faf
+def _has_one_channel(episode: Episode, camera: str) -> bool:
+    with suppress(DamagedError):
+        video = episode.camera(camera).video
+        if video:
+            return video.holds_codes
+        return bool(episode.frames(camera, [0]).shape[3] == 1)
+    return False
+
+# %% ../../../../nbs/lib/formats/lerobot/write/plan.ipynb #5fb6d821
+def _size_caps(info: Mapping[str, Any]) -> dict[str, float]:
+    caps: dict[str, float] = {"data_files_size_in_mb": 100, "video_files_size_in_mb": 200}
+    for key in caps:
+        stated = info.get(key)
+        if isinstance(stated, int | float) and stated > 0:
+            caps[key] = stated
+    return caps
+
+# %% ../../../../nbs/lib/formats/lerobot/write/plan.ipynb #d94dc2d8
 @dataclass(frozen=True)
 class Plan:
     "What will be written. An episode's new number is its position in `episodes`."
 
     dataset: Dataset
     version: str
-    episodes: Sequence[Surveyed]
+    episodes: Sequence[SurveyedEpisode]
     pixels: PixelOptions = field(default_factory=PixelOptions)
     damaged: Sequence[Episode] = ()  # those that are skipped or shortened
     in_place: bool = False  # whether the output replaces the first input
 
     @functools.cached_property
-    def kept(self) -> int:
+    def kept_count(self) -> int:
         "How many of the first episodes [an append](append.ipynb) leaves as they are."
-        return sum(one.kept_at is not None for one in self.episodes)
+        return sum(one.kept_pointers is not None for one in self.episodes)
 
-    def is_replaced(self, one: Surveyed) -> bool:
+    def is_replaced(self, one: SurveyedEpisode) -> bool:
         "Whether an episode comes from the folder that is being replaced."
         return self.in_place and one.episode.recording.origin is self.dataset.origins[0]
 
     @functools.cached_property
     def fps(self) -> float:
-        "Rows must have the very rate that a video can."
+        "The rate, rounded to one that a video can have, so that rows and frames keep the same times."
         rate = frame_rate(known_rate(self.dataset.fps))
         return int(rate) if rate.denominator == 1 else float(rate)
 
@@ -55,120 +113,104 @@ class Plan:
 
     @functools.cached_property
     def numbering(self) -> Numbering:
+        "The new numbers of the episodes, rows and tasks."
         columns = label_columns(self.dataset.description, self.dataset.origins)
         return Numbering([one.episode for one in self.episodes], [one.labels for one in self.episodes], columns)
 
     @functools.cached_property
+    def _declared(self) -> set[str]:
+        return _declared_names(self.dataset, self.episodes)
+
+    @functools.cached_property
     def features(self) -> dict[str, Feature]:
-        "The features that the version's readers can load. One that they cannot would make them refuse every row."
-        held = {name: item for name, item in self.dataset.features.items() if self._can_hold(name, item)}
-        return held | {name: item for name, item in BOOKKEEPING.items() if name not in held}
-
-    def _can_hold(self, name: str, feature: Feature) -> bool:
-        if feature["dtype"] == "language" and self.version != "v3.0":
-            return False
-        return is_text(feature) or feature["dtype"] in {*NUMERIC_DTYPES, *CAMERA_DTYPES} or self._is_declared(name)
-
-    @functools.cached_property
-    def _one_of_each_input(self) -> list[Episode]:
-        return list({one.episode.recording.origin: one.episode for one in self.episodes}.values())
-
-    def _is_declared(self, name: str) -> bool:
-        return any(one.stored_name(name) in one.recording.origin.declared_dtypes for one in self._one_of_each_input)
+        "The features that the version's readers can load, and the bookkeeping columns."
+        features = {
+            name: feature
+            for name, feature in self.dataset.features.items()
+            if _can_be_loaded(feature, self.version, name in self._declared)
+        }
+        return features | {name: feature for name, feature in BOOKKEEPING.items() if name not in features}
 
     @functools.cached_property
-    def unmeasured(self) -> set[str]:
+    def unmeasured_columns(self) -> set[str]:
         "Depth maps and the like that RLDS stores as tensors. Statistics for each pixel would outgrow the data."
-        return {name for name, item in self.features.items() if is_map(item) and not self._is_declared(name)}
-
-    def _new_format(self, camera: str, stored: VideoFormat | None) -> VideoFormat:
-        size = picture_shape(self.features[camera])[:2]
-        return self.pixels.image_format(*size) if stored is None else self.pixels.new_format(stored, *size)
+        return {name for name, feature in self.features.items() if is_map(feature) and name not in self._declared}
 
     @functools.cached_property
     def video_formats(self) -> dict[str, VideoFormat]:
         "For each camera, the format that most of its frames already have, changed as was asked."
-        formats = {}
         deciding = list(filter(self.is_replaced, self.episodes)) or self.episodes  # what is added has to fit in
-        for camera in self.episodes[0].footage:
-            frames = Counter[VideoFormat | None]()
-            for one in deciding:
-                frames[one.footage[camera].format] += len(one.episode) if one.footage[camera].format else 0
-            formats[camera] = self._new_format(camera, frames.most_common(1)[0][0])
-        return formats
+        return {
+            camera: _requested_format(_commonest_format(deciding, camera), self.features[camera], self.pixels)
+            for camera in self.episodes[0].clips
+        }
 
     @functools.cached_property
     def depth_cameras(self) -> set[str]:
         "The cameras whose pixels really have one channel, whatever they declare."
-        first, found = (self.episodes[self.kept :] or self.episodes)[0].episode, set()
-        for camera in self.dataset.cameras:
-            with suppress(DamagedError):
-                video = first.camera(camera).video
-                if video.holds_codes if video else first.frames(camera, [0]).shape[3] == 1:
-                    found.add(camera)
-        return found
+        episodes = self.episodes[self.kept_count :] or self.episodes  # a kept video is never indexed
+        return {camera for camera in self.dataset.cameras if _has_one_channel(episodes[0].episode, camera)}
 
-    def target(self, one: Surveyed, camera: str) -> VideoFormat:
+    def target(self, one: SurveyedEpisode, camera: str) -> VideoFormat:
         "The format in which a clip is written: its own, unless that would mix codecs in a camera."
-        return self._targets[camera, one.footage[camera].format]
+        return self._targets[camera, one.clips[camera].format]
 
     @functools.cached_property
     def _targets(self) -> dict[tuple[str, VideoFormat | None], VideoFormat]:
         targets = {}
         for camera, usual in self.video_formats.items():
-            for own in {one.footage[camera].format for one in self.episodes}:
-                stays = own and own.codec == usual.codec and self._new_format(camera, own) == own
-                targets[camera, own] = own if own and stays else usual
+            for own in {one.clips[camera].format for one in self.episodes}:
+                targets[camera, own] = _target_format(own, usual, self.features[camera], self.pixels)
         return targets
 
     def tuning(self, camera: str) -> tuple[tuple[str, str], ...]:
         "The user's options for a camera's encoder. Depth stays without loss."
         if not self.pixels.tuning or camera in self.depth_cameras:
             return ()
-        if (codec := self.video_formats[camera].codec) not in ("h264", "hevc", "av1"):
+        codec = self.video_formats[camera].codec
+        if codec not in ("h264", "hevc", "av1"):
             raise ParameterError(f"preset, crf and gop do not apply to {codec} video. Give codec='h264' too.")
         return self.pixels.tuning
 
-    def is_untouched(self, one: Surveyed, camera: str) -> bool:
+    def is_untouched(self, one: SurveyedEpisode, camera: str) -> bool:
         "Whether a clip keeps all its packets."
-        footage = one.footage[camera]
+        stored = one.clips[camera]
         is_asked_anew = self.pixels.reencode or self.tuning(camera) or one.episode.changed() & Change.ROWS
-        return footage.stands_alone and not is_asked_anew and self.target(one, camera) == footage.format
+        return stored.stands_alone and not is_asked_anew and self.target(one, camera) == stored.format
 
     @functools.cached_property
     def size_caps(self) -> dict[str, float]:
         "The source's limits for v3.0 files, in MiB, or else lerobot's."
-        caps: dict[str, float] = {"data_files_size_in_mb": 100, "video_files_size_in_mb": 200}
-        stored = {key: self.dataset.info.get(key) for key in caps}
-        return caps | {key: cap for key, cap in stored.items() if isinstance(cap, int | float) and cap > 0}
+        return _size_caps(self.dataset.info)
 
-# %% ../../../../nbs/lib/formats/lerobot/write/plan.ipynb #41c551fe
-def unasked_encodings(plan: Plan, one: Surveyed) -> Iterator[Note]:
+# %% ../../../../nbs/lib/formats/lerobot/write/plan.ipynb #65611225
+def unasked_encodings(plan: Plan, one: SurveyedEpisode) -> Iterator[Note]:
     "Why an episode's clips are re-encoded, where the user did not ask for it."
-    if one.kept_at is not None:
+    if one.kept_pointers is not None:
         return
-    for camera, footage in one.footage.items():
+    for camera, stored in one.clips.items():
         codec = plan.video_formats[camera].codec
-        if footage.clip is None or footage.format is None or plan.pixels.reencode or plan.tuning(camera):
+        if stored.clip is None or stored.format is None or plan.pixels.reencode or plan.tuning(camera):
             continue
-        if footage.format.codec != codec and not plan.pixels.codec:
-            yield Note("transcoded", f"Clips in {footage.format.codec} are re-encoded as {codec}", camera)
-        elif footage.format.codec == codec and not footage.seeks_safely:
+        if stored.format.codec != codec and not plan.pixels.codec:
+            yield Note("transcoded", f"Clips in {stored.format.codec} are re-encoded as {codec}", camera)
+        elif stored.format.codec == codec and not stored.seeks_safely:
             yield Note("unseekable", "Clips that lerobot would misread after a seek are re-encoded", camera)
 
-# %% ../../../../nbs/lib/formats/lerobot/write/plan.ipynb #b48772fd
+# %% ../../../../nbs/lib/formats/lerobot/write/plan.ipynb #dd4f5cee
 def _unmapped_annotations(plan: Plan) -> list[str]:
-    integers = [
-        name for name, item in plan.features.items() if name.startswith("annotation.") and "int" in item["dtype"]
-    ]
+    annotations = [name for name in plan.features if name.startswith("annotation.")]
+    integers = [name for name in annotations if "int" in plan.features[name]["dtype"]]
     unmapped = [name for name in integers if name not in plan.numbering.columns]
     if not unmapped or not any(origin.labels.get("task") for origin in plan.dataset.origins):
         return []
-    places = map(plan.numbering.place, range(len(plan.episodes)))
-    is_renumbered = any(old != new for place in places for old, new in place.labels["task_index"].items())
-    return unmapped if is_renumbered else []
+    for at in range(len(plan.episodes)):
+        new_numbers = plan.numbering.place(at).labels["task_index"]
+        if any(old != new for old, new in new_numbers.items()):
+            return unmapped
+    return []
 
-
+# %% ../../../../nbs/lib/formats/lerobot/write/plan.ipynb #fa7952ce
 def plan_notes(plan: Plan) -> Iterator[Note]:
     "What the plan changes that nobody asked for."
     for one in plan.episodes:
@@ -176,8 +218,9 @@ def plan_notes(plan: Plan) -> Iterator[Note]:
         yield from unasked_encodings(plan, one)
         if "" in one.labels.tasks:
             yield Note("no-task", "Episodes without an instruction have an empty task", place_of(one.episode))
-    for name in (name for name in plan.dataset.features if name not in plan.features):
-        yield Note("unwritable-column", f"Columns that lerobot cannot load in {plan.version} are left out", name)
+    for name in plan.dataset.features:
+        if name not in plan.features:
+            yield Note("unwritable-column", f"Columns that lerobot cannot load in {plan.version} are left out", name)
     for name in _unmapped_annotations(plan):
         text = "Tasks were renumbered, but not in annotation columns that modality.json does not name"
         yield Note("unmapped-annotation", text, name)

@@ -21,18 +21,27 @@ from .plan import Plan
 _KEYS = ("index", "episode_index", "frame_index")
 _DATASET, _INFO = b"lerobot.scores.dataset", b"lerobot.scores.info"
 
-# %% ../../../../nbs/lib/formats/lerobot/write/scores.ipynb #499061a3
+# %% ../../../../nbs/lib/formats/lerobot/write/scores.ipynb #a1705941
+def _scores_schema(path: Path) -> pa.Schema | None:
+    "The schema of a file of scores; None for any other file."
+    try:
+        if not episode_rows(path):
+            return None
+    except DamagedError:
+        return None
+    schema = pq.read_schema(path)
+    is_scores = set(_KEYS) <= set(schema.names) and _DATASET in (schema.metadata or {})
+    return schema if is_scores else None
+
+
 def find_scores(plan: Plan) -> tuple[dict[str, dict[Origin, pa.Schema]], list[Note]]:
     "By file name, the inputs whose scores can be carried. In a merge they must mean the same as the first."
     scores: dict[str, dict[Origin, pa.Schema]] = {}
     notes = []
     for origin in plan.dataset.origins:
         for path in sorted(origin.root.glob("scores/[!.]*.parquet")):
-            try:
-                schema = pq.read_schema(path) if episode_rows(path) else pa.schema([])
-            except DamagedError:
-                continue  # like any file that is not understood
-            if not set(_KEYS) <= set(schema.names) or _DATASET not in (schema.metadata or {}):
+            schema = _scores_schema(path)
+            if schema is None:
                 continue
             alike = scores.setdefault(f"scores/{path.name}", {})
             first = next(iter(alike.values()), schema)
@@ -43,7 +52,27 @@ def find_scores(plan: Plan) -> tuple[dict[str, dict[Origin, pa.Schema]], list[No
                 notes.append(Note("file-clash", text, f"{origin.name}/scores/{path.name}"))
     return scores, notes
 
-# %% ../../../../nbs/lib/formats/lerobot/write/scores.ipynb #d419b693
+# %% ../../../../nbs/lib/formats/lerobot/write/scores.ipynb #2af8396d
+def _renumbered_scores(plan: Plan, at: int, name: str, schema: pa.Schema) -> pa.Table | None:
+    "The scores of the frames that episode `at` keeps, with their new numbers; None if it has none."
+    episode = plan.episodes[at].episode
+    path = episode.recording.origin.root / name
+    stored = episode_rows(path).get(episode.episode_index)
+    if not stored:
+        return None
+    table = read_rows(path, schema.names, stored)
+    table = table.filter(np.isin(to_numpy(table["frame_index"]), episode.rows))
+    if not len(table):
+        return None
+    frames = np.searchsorted(episode.rows, to_numpy(table["frame_index"]))
+    numbers = {
+        "index": frames + plan.numbering.first_indexes[at],
+        "episode_index": np.full(len(frames), at),
+        "frame_index": frames,
+    }
+    return pa.table([numbers.get(column, table[column]) for column in schema.names], schema=schema)
+
+# %% ../../../../nbs/lib/formats/lerobot/write/scores.ipynb #13c835dc
 def write_scores(plan: Plan, name: str, schemas: dict[Origin, pa.Schema], root: Path) -> None:
     "One scores file for the planned dataset, with a row group per episode."
     schema = next(iter(schemas.values()))
@@ -52,15 +81,8 @@ def write_scores(plan: Plan, name: str, schemas: dict[Origin, pa.Schema], root: 
     schema = schema.with_metadata(schema.metadata | {_DATASET: identity})
     with atomic_file(root / name) as temporary, pq.ParquetWriter(temporary, schema) as writer:
         for at, one in enumerate(plan.episodes):
-            origin, rows = one.episode.recording.origin, one.episode.rows
-            if origin not in schemas or not (stored := episode_rows(origin.root / name).get(one.episode.episode_index)):
+            if one.episode.recording.origin not in schemas:
                 continue
-            table = read_rows(origin.root / name, schema.names, stored)
-            table = table.filter(np.isin(to_numpy(table["frame_index"]), rows))
-            frames = np.searchsorted(rows, to_numpy(table["frame_index"]))
-            keys = dict(
-                zip(_KEYS, (frames + plan.numbering.first_indexes[at], np.full(len(frames), at), frames), strict=True)
-            )
-            if len(table):
-                columns = [keys.get(column, table[column]) for column in schema.names]
-                writer.write_table(pa.table(columns, schema=schema))
+            table = _renumbered_scores(plan, at, name, schema)
+            if table is not None:
+                writer.write_table(table)

@@ -52,7 +52,8 @@ class AsJson(Edit):
         return [Note("json-column", text, name) for name, item in before.features.items() if _needs_json(item)]
 
     def table(self, before: Episode, columns: Sequence[str]) -> pa.Table:
-        table, texts = before.table(columns), {}
+        table = before.table(columns)
+        texts = {}
         for name in columns:
             if _needs_json(before.features[name]) or "binary" in str(table[name].type):
                 cells = table[name].to_pylist()
@@ -64,7 +65,7 @@ class AsJson(Edit):
         return {f"episode_metadata.{key}" if key in _RESERVED else key: value for key, value in stored.items()}
 
 # %% ../../../../nbs/lib/formats/lerobot/write/shaping.ipynb #545da41e
-def _camera_names(cameras: Sequence[str]) -> dict[str, str]:
+def _new_camera_names(cameras: Sequence[str]) -> dict[str, str]:
     short = [short_name(camera) for camera in cameras]
     names = short if len(set(short)) == len(short) else cameras
     new_names = {camera: f"observation.images.{name}" for camera, name in zip(cameras, names, strict=True)}
@@ -80,8 +81,9 @@ def with_video(dataset: Dataset) -> Dataset:
     videos = {name: {**features[name], "dtype": "video"} for name in images}
     return edited(dataset, Describe(replace(dataset.description, features={**features, **videos})))
 
-
+# %% ../../../../nbs/lib/formats/lerobot/write/shaping.ipynb #eac30b64
 def _with_json_facts(dataset: Dataset) -> Dataset:
+    "A merge in which the episodes from other formats have their facts as JSON."
     foreign = {origin for origin in dataset.origins if format_of(origin.format) is not LEROBOT}
     edit, description = AsJson(), dataset.description
     members = [one.edited(edit, description) if one.recording.origin in foreign else one for one in dataset]
@@ -93,9 +95,13 @@ def as_lerobot(dataset: Dataset, keys: Keys = (None, None)) -> Dataset:
     known_rate(dataset.fps)
     is_lerobot = [format_of(origin.format) is LEROBOT for origin in dataset.origins]
     if any(is_lerobot):  # in a merge, the others have taken its names and its way of storing cameras
-        return joined(dataset if all(is_lerobot) else _with_json_facts(dataset), *keys)
-    if names := _camera_names(dataset.cameras):
+        if not all(is_lerobot):
+            dataset = _with_json_facts(dataset)
+        return joined(dataset, *keys)
+    if names := _new_camera_names(dataset.cameras):
         dataset = edited(dataset, Rename(names))
     usual_state, usual_action = usual_keys(dataset.features)
-    dataset = edited(with_video(joined(dataset, keys[0] or usual_state, keys[1] or usual_action)), AsJson())
+    state_keys, action_keys = keys
+    dataset = joined(dataset, state_keys or usual_state, action_keys or usual_action)
+    dataset = edited(with_video(dataset), AsJson())
     return replace(dataset, notes=[*dataset.notes, *suggestions(dataset.features)])

@@ -21,16 +21,21 @@ _GROOT_STATS = ("mean", "std", "min", "max", "q01", "q99")
 _BATCH_VALUES = 2**18
 
 # %% ../../../../nbs/lib/formats/lerobot/write/stats.ipynb #c3bab2aa
-def _of_the_others(execution: Execution) -> dict[str, Stats]:
+def _stand_in_stats(execution: Execution) -> dict[str, Stats]:
     "For each column that some episode has no finite value of: its statistics over the episodes that have."
-    names = {name for result in execution.table_results() for name in result["non_finite"]} & execution.measured.keys()
+    if not any(note.code == "non-finite" for note in execution.notes):
+        return {}
+    names = {name for result in execution.table_results() for name in result["non_finite"]}
+    names &= execution.stats_shapes.keys()
+    if not names:
+        return {}
     found: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
-    for result in execution.table_results() if names else ():
+    for result in execution.table_results():
         for name in names:
             found[name].append({key: np.ravel(value) for key, value in result["stats"][name].items()})
     return {name: _pooled_without_nan(parts) for name, parts in found.items()}
 
-
+# %% ../../../../nbs/lib/formats/lerobot/write/stats.ipynb #1cd54c42
 def _pooled_without_nan(parts: list[dict[str, Any]]) -> Stats:
     each = {key: np.stack([part[key] for part in parts]) for key in MOMENTS}
     counts = np.array([part["count"][0] for part in parts])
@@ -43,52 +48,57 @@ def _pooled_without_nan(parts: list[dict[str, Any]]) -> Stats:
     return whole
 
 
-def _filled(stats: Mapping[str, Any], others: Stats) -> dict[str, Any]:
+def _fill_nan(stats: Mapping[str, Any], others: Stats) -> dict[str, Any]:
     filled = dict(stats)
     for key in stats.keys() - {"count"}:
         values = np.array(stats[key], np.float64)
         filled[key] = np.where(np.isnan(values), others.get(key, others["mean"]).reshape(values.shape), values).tolist()
     return filled
 
-# %% ../../../../nbs/lib/formats/lerobot/write/stats.ipynb #1cd54c42
+# %% ../../../../nbs/lib/formats/lerobot/write/stats.ipynb #d058a6ed
+def _camera_entry(camera: str, stats: Mapping[str, Any], version: str, with_quantiles: bool) -> dict[str, Any]:
+    if with_quantiles:
+        return dict(stats)
+    entry = {key: stats[key] for key in (*MOMENTS, "count")}
+    if version != "v3.0" and "image" in camera and len(stats["mean"]) == 1:
+        entry |= {key: stats[key] * 3 for key in MOMENTS}
+    return entry
+
+
 def episode_stats(execution: Execution) -> Iterator[dict[str, Any]]:
     "Each episode's statistics by feature. All episodes have the same entries, as a table needs."
-    plan, newer = execution.plan, execution.plan.version == "v3.0"
-    have_quantiles = {
-        camera: newer and all("q50" in written.camera_stats[camera] for written in execution.written)
+    plan, outcomes = execution.plan, execution.outcomes
+    has_quantiles = {
+        camera: plan.version == "v3.0" and all("q50" in outcome.camera_stats[camera] for outcome in outcomes)
         for camera in plan.dataset.cameras
     }
-    has_gaps = any(note.code == "non-finite" for note in execution.notes)
-    others = _of_the_others(execution) if has_gaps else {}
-    for result, written in zip(execution.table_results(), execution.written, strict=True):
+    stand_ins = _stand_in_stats(execution)
+    for result, outcome in zip(execution.table_results(), outcomes, strict=True):
         stats = {name: found for name, found in result["stats"].items() if "image" not in name}
-        for name in others.keys() & stats.keys():
-            stats[name] = _filled(stats[name], others[name])
-        for camera, found in written.camera_stats.items():
-            stats[camera] = found if have_quantiles[camera] else {key: found[key] for key in (*MOMENTS, "count")}
-            if not newer and "image" in camera and len(found["mean"]) == 1:
-                stats[camera] |= {key: found[key] * 3 for key in MOMENTS}
+        for name in stand_ins.keys() & stats.keys():
+            stats[name] = _fill_nan(stats[name], stand_ins[name])
+        for camera, found in outcome.camera_stats.items():
+            stats[camera] = _camera_entry(camera, found, plan.version, has_quantiles[camera])
         yield {name: stats[name] for name in plan.features if name in stats}
 
-# %% ../../../../nbs/lib/formats/lerobot/write/stats.ipynb #2ad08d6b
+# %% ../../../../nbs/lib/formats/lerobot/write/stats.ipynb #a81a1e56
 def dataset_stats(execution: Execution, scratch: Path, workers: int | None) -> dict[str, Any]:
     "The content of stats.json."
-    plan, shapes = execution.plan, execution.measured
+    plan, shapes = execution.plan, execution.stats_shapes
     batch_rows = max(1, _BATCH_VALUES // sum(math.prod(execution.types[name][1]) for name in shapes))
 
     def batches() -> Iterator[dict[str, Any]]:
-        for table in execution.tables:
-            with pq.ParquetFile(table.file) as file:
+        for path in execution.table_files():
+            with pq.ParquetFile(path) as file:
                 for batch in file.iter_batches(batch_rows, columns=list(shapes), use_threads=False):
                     yield stats_samples(batch, shapes)
 
     described = describe_batches(batches(), scratch, workers)
-    stats = {
-        name: stats_record(described[name], shape, plan.numbering.first_indexes[-1]) for name, shape in shapes.items()
-    }
+    total_rows = plan.numbering.first_indexes[-1]
+    stats = {name: stats_record(described[name], shape, total_rows) for name, shape in shapes.items()}
     if plan.version != "v3.0":
         return {name: {key: found[key] for key in _GROOT_STATS} for name, found in stats.items()}
     lengths = [len(one.episode) for one in plan.episodes]
     for camera in plan.dataset.cameras:
-        stats[camera] = pool_camera_stats((written.camera_stats[camera] for written in execution.written), lengths)
+        stats[camera] = pool_camera_stats((outcome.camera_stats[camera] for outcome in execution.outcomes), lengths)
     return stats

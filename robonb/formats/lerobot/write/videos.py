@@ -68,7 +68,7 @@ class MeasureTask(_ClipTask):
         with located(self.episode_index, self.camera):
             return measure_camera(self.clip.sample())
 
-# %% ../../../../nbs/lib/formats/lerobot/write/videos.ipynb #8644f84a
+# %% ../../../../nbs/lib/formats/lerobot/write/videos.ipynb #bcc8b086
 @dataclass(frozen=True)
 class EncodeTask:
     "One clip from pictures, which go to the encoder one by one."
@@ -92,9 +92,12 @@ class EncodeTask:
     def _options(self, video: VideoClip | None) -> dict[str, str]:
         if video is None:
             return image_options(self.target.codec, dict(self.tuning))
-        gop = int(np.diff(video.index.seekable, append=len(video.index.ranks)).max())  # a short one stays short
+        # The longest distance between keyframes. If it is short, it stays short.
+        gop = int(np.diff(video.index.seekable, append=len(video.index.ranks)).max())
         options = piece_options(self.target.codec, gop, lossless=bool(video.depth)) | dict(self.tuning)
-        return {name: value for name, value in options.items() if not (name == "qp" and "crf" in options)}
+        if "crf" in options:  # both set the quality
+            options.pop("qp", None)
+        return options
 
     def run(self, path: Path) -> dict[str, Any]:
         source, fps = self.episode.camera(self.camera), frame_rate(self.fps)

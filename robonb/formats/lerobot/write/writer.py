@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from ....core.errors import STALE_METADATA, Note, ParameterError, RobonbError
+from ....core.errors import STALE_METADATA, ParameterError, RobonbError
 from ....core.manifest import MANIFEST
 from ....core.staging import link_or_copy
 from ....core.storage import walk_files
@@ -23,6 +23,7 @@ from ....data.edits.pixels import MapFrames
 from ....data.edits.rows import Resample
 from ....data.episode import Episode
 from ....data.numbering import label_columns
+from ....data.recording import Origin
 from .append import kept_episodes
 from .card import update_card
 from .execute import Execution
@@ -31,48 +32,103 @@ from .other_files import STRAY, OtherFiles, find_other_files, is_edited, rewritt
 from .plan import Plan, plan_notes, unasked_encodings
 from .scores import write_scores
 from .shaping import as_lerobot, with_video
-from .survey import Surveyed, survey
+from .survey import SurveyedEpisode, survey
 from ...writer import Keys, Outcome, Survey, Writer
 from ....media.pixel_options import PixelOptions
 
-# %% ../../../../nbs/lib/formats/lerobot/write/writer.ipynb #09508a62
-def _gives_way(plan: Plan) -> bool:
-    "Whether the first input is shrunk, thinned out or loses a feature, as it may only to fit what is added to it."
-    own = (one.episode for one in plan.episodes if one.episode.recording.origin is plan.dataset.origins[0])
-    return any(
-        isinstance(edit, MapFrames | Resample | Drop | SelectJoints) for episode in own for edit in episode.edits
-    )
+_REDUCING_EDITS = (MapFrames, Resample, Drop, SelectJoints)
+
+# %% ../../../../nbs/lib/formats/lerobot/write/writer.ipynb #745e2c2b
+def _first_input_is_reduced(plan: Plan) -> bool:
+    "Whether an edit shrinks the first input's pictures, lowers its rate or removes a feature."
+    for one in plan.episodes:
+        is_first_input = one.episode.recording.origin is plan.dataset.origins[0]
+        if is_first_input and any(isinstance(edit, _REDUCING_EDITS) for edit in one.episode.edits):
+            return True
+    return False
 
 
+def _all_episodes_lose_data(plan: Plan) -> bool:
+    dataset = plan.dataset
+    if dataset.origins[0].holds_unlisted_rows():
+        return True
+    if dataset.features.keys() - plan.features.keys() or any(note.code == "stale-column" for note in dataset.notes):
+        return True
+    # In a merge, such an edit may be there only to fit what is added.
+    return len(dataset.origins) > 1 and _first_input_is_reduced(plan)
+
+# %% ../../../../nbs/lib/formats/lerobot/write/writer.ipynb #02e2e18b
+def _partly_lost_files(execution: Execution, origin: Origin) -> set[str]:
+    "The files of a source that hold something which the result lacks."
+    plan = execution.plan
+    episodes = list(plan.damaged)
+    for one, outcome in zip(plan.episodes, execution.outcomes, strict=True):
+        if one.is_partly_read or outcome.lost_audio or outcome.lost_messages or any(unasked_encodings(plan, one)):
+            episodes.append(one.episode)
+    names: set[str] = set()
+    for episode in episodes:
+        if episode.recording.origin is origin:
+            names.update(path.relative_to(origin.root).as_posix() for path in episode.recording.files())
+    return names
+
+# %% ../../../../nbs/lib/formats/lerobot/write/writer.ipynb #01aa45e9
 def needless_in_place(execution: Execution, others: OtherFiles) -> set[str]:
     "The files of the first input that the result makes needless."
-    plan, origin = execution.plan, execution.plan.dataset.origins[0]
-    codes = {note.code for note in plan.dataset.notes}
-    if origin.holds_unlisted_rows() or plan.dataset.features.keys() - plan.features.keys() or "stale-column" in codes:
+    plan = execution.plan
+    if _all_episodes_lose_data(plan):
         return set()
-    if len(plan.dataset.origins) > 1 and _gives_way(plan):
-        return set()
-    partly_lost = list(plan.damaged)
-    for one, written in zip(plan.episodes, execution.written, strict=True):
-        if one.is_partly_read or written.lost_audio or written.lost_messages or any(unasked_encodings(plan, one)):
-            partly_lost.append(one.episode)
-    own = [episode.recording for episode in partly_lost if episode.recording.origin is origin]
-    kept = {path.relative_to(origin.root).as_posix() for recording in own for path in recording.files()}
-    needless = rewritten_files(plan, origin) - kept
+    origin = plan.dataset.origins[0]
+    partly_lost = _partly_lost_files(execution, origin)
+    needless = rewritten_files(plan, origin) - partly_lost
     has_strays = any(STRAY.match(name) and name not in needless for name in walk_files(origin.root))
-    if kept or has_strays or STALE_METADATA in codes:
+    has_stale_metadata = any(note.code == STALE_METADATA for note in plan.dataset.notes)
+    if partly_lost or has_strays or has_stale_metadata:
         needless = {name for name in needless if not name.startswith("meta/")}
     else:
         needless.add(MANIFEST)
     return needless | others.scores_of(origin)
 
-# %% ../../../../nbs/lib/formats/lerobot/write/writer.ipynb #43a8cf06
+# %% ../../../../nbs/lib/formats/lerobot/write/writer.ipynb #957d64cf
+def _carry_files(others: OtherFiles, destination: Path, root: Path) -> None:
+    "Put the files that are carried over into the new dataset at `root`, which is to become `destination`."
+    for name, source in others.carried.items():
+        if source == destination / name:
+            link_or_copy([(source, root / name)], shutil.copy2)
+        else:
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(source, root / name)
+
+
+def _require_true_copies(others: OtherFiles, root: Path) -> None:
+    for name, source in others.carried.items():
+        if not filecmp.cmp(source, root / name):
+            raise RobonbError(f"{source} changed while it was being copied. Run again.")
+
+
 def _kept_files(execution: Execution) -> list[str]:
     return [name.as_posix() for names in execution.placement.kept_files.values() for name in names]
 
+# %% ../../../../nbs/lib/formats/lerobot/write/writer.ipynb #56db2d82
+def _outcome(execution: Execution, others: OtherFiles, destination: Path, reencoded: list[int] | None) -> Outcome:
+    plan = execution.plan
+    notes = [*plan_notes(plan), *execution.notes, *meta_notes(plan), *others.notes]
+    needless = needless_in_place(execution, others) if plan.in_place else set()
+    for path in others.carried.values():
+        if path.is_relative_to(destination):
+            needless.add(path.relative_to(destination).as_posix())
+    return Outcome(
+        episodes=[one.episode for one in plan.episodes],
+        cameras=plan.dataset.cameras,
+        notes=notes,
+        reencoded_frames=reencoded,
+        needless=frozenset(needless),
+        kept_episodes=plan.kept_count,
+        kept_files=_kept_files(execution),
+    )
 
+# %% ../../../../nbs/lib/formats/lerobot/write/writer.ipynb #92c113af
 @dataclass(frozen=True)
-class LeRobotWriter(Writer[Surveyed, Plan]):
+class LeRobotWriter(Writer[SurveyedEpisode, Plan]):
     "Writes v2.1 or v3.0."
 
     carries_files = True
@@ -85,62 +141,44 @@ class LeRobotWriter(Writer[Surveyed, Plan]):
             raise ParameterError("codec, preset, crf and gop are for colour cameras, and this dataset has none.")
         return with_video(as_lerobot(dataset, keys))
 
-    def look(self, dataset: Dataset) -> Callable[[Episode], Surveyed]:
+    def look(self, dataset: Dataset) -> Callable[[Episode], SurveyedEpisode]:
         columns = label_columns(dataset.description, dataset.origins)
         return partial(survey, columns=columns, every_column=self.options.skip_broken)
 
-    def known(self, dataset: Dataset) -> list[Surveyed]:
+    def known(self, dataset: Dataset) -> list[SurveyedEpisode]:
         if not self.options.in_place or self.options.pixels != PixelOptions():
             return []
         return kept_episodes(dataset, self.version)
 
-    def plan(self, survey: Survey[Surveyed]) -> Plan:
+    def plan(self, survey: Survey[SurveyedEpisode]) -> Plan:
         damaged = [*survey.shortened, *(one.episode for one in survey.skipped)]
         episodes = [found for _, found in survey.fit]
-        return Plan(survey.dataset, self.version, episodes, self.options.pixels, damaged, self.options.in_place)
+        return Plan(
+            dataset=survey.dataset,
+            version=self.version,
+            episodes=episodes,
+            pixels=self.options.pixels,
+            damaged=damaged,
+            in_place=self.options.in_place,
+        )
 
     def execute(self, plan: Plan, runner: Runner, root: Path) -> Outcome:
-        execution, others = Execution(plan), find_other_files(plan)
-        self._carry(others, root)
+        destination = self.destination.path
+        execution = Execution(plan)
+        others = find_other_files(plan)
+        _carry_files(others, destination, root)
         execution.run(runner, describe=partial(write_meta, execution, root, self.context.num_workers))
         for name, schemas in others.scores.items():
             write_scores(plan, name, schemas, root)
-        kept = _kept_files(execution)
-        link_or_copy((f"{self.destination.path}/{name}", f"{root}/{name}") for name in kept)
+        link_or_copy((f"{destination}/{name}", f"{root}/{name}") for name in _kept_files(execution))
         move_in(execution.placement.files, root)
-        for name, source in others.carried.items():
-            if not filecmp.cmp(source, root / name):
-                raise RobonbError(f"{source} changed while it was being copied. Run again.")
+        _require_true_copies(others, root)
         if is_edited(plan) or plan.version != plan.dataset.format:
             update_card(root)
-        return self._outcome(execution, others, [written.reencoded_frames for written in execution.written])
-
-    def _carry(self, others: OtherFiles, root: Path) -> None:
-        "Files keep their modes, so that a private one stays private."
-        for name, source in others.carried.items():
-            if source == self.destination.path / name:
-                link_or_copy([(source, root / name)], shutil.copy2)
-            else:
-                (root / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(source, root / name)
+        reencoded = [outcome.reencoded_frames for outcome in execution.outcomes]
+        return _outcome(execution, others, destination, reencoded)
 
     def preview(self, plan: Plan) -> Outcome:
         execution = Execution(plan)
         execution.preview(self.context)
-        return self._outcome(execution, find_other_files(plan), None)
-
-    def _outcome(self, execution: Execution, others: OtherFiles, reencoded: list[int] | None) -> Outcome:
-        plan = execution.plan
-        notes: list[Note] = [*plan_notes(plan), *execution.notes, *meta_notes(plan), *others.notes]
-        needless = needless_in_place(execution, others) if self.options.in_place else set()
-        own = [path for path in others.carried.values() if path.is_relative_to(self.destination.path)]
-        needless |= {path.relative_to(self.destination.path).as_posix() for path in own}
-        return Outcome(
-            episodes=[one.episode for one in plan.episodes],
-            cameras=plan.dataset.cameras,
-            notes=notes,
-            reencoded_frames=reencoded,
-            needless=frozenset(needless),
-            kept_episodes=plan.kept,
-            kept_files=_kept_files(execution),
-        )
+        return _outcome(execution, find_other_files(plan), self.destination.path, reencoded=None)
