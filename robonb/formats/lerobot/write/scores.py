@@ -61,10 +61,11 @@ def _renumbered_scores(plan: Plan, at: int, name: str, schema: pa.Schema) -> pa.
     if not stored:
         return None
     table = read_rows(path, schema.names, stored)
-    table = table.filter(np.isin(to_numpy(table["frame_index"]), episode.rows))
+    kept_rows = episode.rows
+    table = table.filter(np.isin(to_numpy(table["frame_index"]), kept_rows))
     if not len(table):
         return None
-    frames = np.searchsorted(episode.rows, to_numpy(table["frame_index"]))
+    frames = np.searchsorted(kept_rows, to_numpy(table["frame_index"]))
     numbers = {
         "index": frames + plan.numbering.first_indexes[at],
         "episode_index": np.full(len(frames), at),
