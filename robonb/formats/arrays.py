@@ -27,7 +27,7 @@ from ..data.columns import BOOKKEEPING, from_numpy
 from ..data.dataset import Dataset, stored_dataset
 from ..data.recording import Origin, Recording
 from .array_values import EpisodeValues, task_of_each_frame
-from ..media.cameras import FrameSource, Size, VideoClip, resized
+from ..media.cameras import FrameSource, Size, VideoClip, resize_picture
 from ..media.ranges import Array, Ranges, expand, pick
 
 _CONTENTS = "contents.jsonl"  # a line for the dataset, and then one for each episode
@@ -53,7 +53,7 @@ class ArrayFrames(FrameSource):
             stop_if_asked()
             with reading(self.path):
                 [picture] = np.fromfile(self.path, one_frame, 1, offset=number * one_frame.itemsize)
-            yield resized(picture, size)
+            yield resize_picture(picture, size)
 
 # %% ../../nbs/lib/formats/arrays.ipynb #e8325610
 class ArraysRecording(Recording):

@@ -29,7 +29,7 @@ from ..data.episode import Episode
 from ..data.lazy import is_lazy, prepared
 from .carried import carried_over
 from .destination import Destination
-from .registry import loaded, written_format
+from .registry import import_named, written_format
 from .write_result import Skipped, WriteResult, place_of
 from ..media.pixel_options import PixelOptions
 
@@ -235,7 +235,7 @@ def verify(root: Path, version: str, outcome: Outcome, context: Context) -> None
     format = written_format(version)
     failure = f"The dataset staged in {root} does not read back as planned"
     try:
-        staged = loaded(format.reader)(root, context, **format.everything)
+        staged = import_named(format.reader)(root, context, **format.everything)
         if outcome.kept_episodes:
             _require_whole(staged.members[outcome.kept_episodes :])
         else:
@@ -274,14 +274,14 @@ class Writer(ABC, Generic[Found, Plan]):
     holds_splits: ClassVar[bool] = False  # whether one dataset can hold a training and a validation set
 
     @abstractmethod
-    def shaped(self, dataset: Dataset, keys: Keys) -> Dataset:
+    def reshape(self, dataset: Dataset, keys: Keys) -> Dataset:
         "The view with the names and the columns that the format needs."
 
     @abstractmethod
     def look(self, dataset: Dataset) -> Callable[[Episode], Found]:
         "A first look at one of a dataset's episodes, which raises `DamagedError` if it cannot be written."
 
-    def known(self, dataset: Dataset) -> Sequence[Found]:
+    def known_findings(self, dataset: Dataset) -> Sequence[Found]:
         "What needs no look: the first episodes, where the write only adds to them."
         return ()
 
@@ -349,8 +349,10 @@ def _write_parts(writer: Writer[Found, Plan], parts: Mapping[str, Dataset], keys
         parts = {"": replace(first, members=[episode for part in parts.values() for episode in part])}
     surveys = {}
     for name, part in parts.items():
-        view = writer.shaped(part, keys)
-        surveys[name] = survey_of(view, writer.look(view), options.skip_broken, writer.context, writer.known(view))
+        view = writer.reshape(part, keys)
+        surveys[name] = survey_of(
+            view, writer.look(view), options.skip_broken, writer.context, writer.known_findings(view)
+        )
     episodes = [episode for survey in surveys.values() for episode, _ in survey.fit]
     destination.require_no_linked_source(episodes)
     encodes = options.reencode or bool(options.pixels.tuning)

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['MAX_GOP', 'can_be_lossless', 'piece_options', 'image_options', 'frame_rate', 'timescale', 'open_mp4', 'planes_of',
-           'converted', 'encode']
+           'convert_frames', 'encode']
 
 # %% ../../nbs/lib/media/encode.ipynb #30f567a4
 import os
@@ -149,7 +149,7 @@ def _scaler_colours(frame: av.VideoFrame, given: Colours, wanted: Colours, pix_f
     return given if is_yuv else Colours(wanted.matrix, LIMITED)
 
 
-def converted(
+def convert_frames(
     frames: Iterable[av.VideoFrame], target: VideoFormat, scaling: str = "BICUBIC"
 ) -> Iterator[av.VideoFrame]:
     "Frames of any format in the size, the pixel format, the matrix and the levels of `target`."

@@ -17,7 +17,7 @@ from PIL import Image
 from ..core.cache import cached_table, digest
 from ..core.stopping import stop_if_asked
 from ..core.storage import file_stamp, reading
-from .cameras import FrameSource, Size, resized
+from .cameras import FrameSource, Size, resize_picture
 from .ranges import Array, Ranges, expand, pick
 
 _SIGNATURES = {b"\xff\xd8": "jpeg", b"\x89PNG": "png", b"II*": "tiff", b"MM\0*": "tiff"}
@@ -94,7 +94,7 @@ class ImageList(FrameSource):
         with reading(self.path, SyntaxError, Image.DecompressionBombError):
             for data in self.as_files():
                 stop_if_asked()
-                yield resized(_decode_image(data, self.is_depth), size, self.blends)
+                yield resize_picture(_decode_image(data, self.is_depth), size, self.blends)
 
     def read(self, size: Size | None = None, threads: int = 1) -> Array:
         with reading(self.path):  # images of several sizes cannot be stacked

@@ -215,7 +215,7 @@ def _scan(stream: VideoStream, codec: str, extradata: bytes) -> _Packets:
     return _Packets(np.array(rows, np.int64).reshape(-1, 8), missing_headers, header_changes)
 
 # %% ../../nbs/lib/media/index.ipynb #17038ff6
-def _listed(stream: VideoStream, file_size: int) -> _Packets | None:
+def _read_av1_table(stream: VideoStream, file_size: int) -> _Packets | None:
     "The packets of an AV1 file from its own table, or None if the table is unusual."
     facts = map(attrgetter("pos", "size", "timestamp", "is_discard", "is_keyframe"), stream.index_entries)
     table = np.fromiter(chain.from_iterable(facts), np.int64).reshape(-1, 5)
@@ -273,7 +273,7 @@ def _build_index(path: Path, stamp: tuple[int, int]) -> VideoIndex:
     with open_video(path) as stream:
         with reading(path, av.FFmpegError, IndexError, TypeError):
             video_format = stream_format(stream)
-            packets = _listed(stream, stamp[0]) if video_format.codec == "av1" else None
+            packets = _read_av1_table(stream, stamp[0]) if video_format.codec == "av1" else None
             if packets is None:
                 packets = _scan(stream, video_format.codec, stream.codec_context.extradata or b"")
         return _index_of(path, stream, video_format, packets)

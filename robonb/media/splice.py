@@ -17,7 +17,7 @@ import numpy as np
 from ..core.errors import OutputError
 from .bitstream import av1_pictures
 from .decode import decode
-from .encode import converted, encode, piece_options
+from .encode import convert_frames, encode, piece_options
 from .index import PacketRun, VideoFormat, VideoIndex, index_video
 from .join import join
 from .ranges import Array, runs
@@ -98,7 +98,7 @@ def _encode_piece(request: _Request, frames: Iterator[av.VideoFrame], path: Path
     # Keep a short GOP short: it was chosen to make random access fast in training.
     gop = int(np.diff(request.source.seekable, append=len(request.source.ranks)).max())
     if request.changes_pixels:
-        frames = converted(frames, request.target, "POINT" if request.lossless else "BICUBIC")
+        frames = convert_frames(frames, request.target, "POINT" if request.lossless else "BICUBIC")
     encode(frames, path, request.target, request.fps, piece_options(request.target.codec, gop, request.lossless))
     return index_video(path)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..core.errors import ParameterError
 from ..core.parameters import checked
-from .cameras import Size, resized
+from .cameras import Size, resize_picture
 from .pixel_options import MAX_SIDE
 from .ranges import Array
 
@@ -126,7 +126,7 @@ class Resize(Transform):
         _require_in_range(self, 1, *given)
 
     def __call__(self, pictures: Array) -> Array:
-        return np.stack([resized(picture, self.size(*picture.shape[:2])) for picture in pictures])
+        return np.stack([resize_picture(picture, self.size(*picture.shape[:2])) for picture in pictures])
 
     def size(self, height: int, width: int) -> Size:
         scale = self.height / height if self.height else (self.width or width) / width

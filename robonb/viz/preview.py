@@ -21,7 +21,7 @@ from ..data.columns import picture_shape
 from ..data.episode import Episode
 from ..media.cameras import FrameSource, Size, VideoClip
 from ..media.decode import packets_needed
-from ..media.encode import converted, frame_rate, open_mp4, planes_of
+from ..media.encode import convert_frames, frame_rate, open_mp4, planes_of
 from ..media.index import VideoFormat
 from ..media.ranges import Array, expand, spread
 from .pictures import viewable
@@ -122,7 +122,7 @@ def _scaled(tile: Tile, preview: Preview, episode: Episode, stills: int) -> Iter
     try:
         with located(episode.episode_index, tile.camera):
             is_colour = tile.source.take(preview.frames[:1] * 0).read((1, 1)).shape[3] == 3
-            pictures = converted(_decoded(tile, preview.frames, is_colour), target, "BILINEAR")
+            pictures = convert_frames(_decoded(tile, preview.frames, is_colour), target, "BILINEAR")
             for position, small in zip(preview.frames.tolist(), pictures, strict=True):
                 if position in wanted:
                     tile.stills[position] = small.to_ndarray(format="rgb24")

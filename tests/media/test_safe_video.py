@@ -18,7 +18,7 @@ from robonb.demo.numbered import numbered_dataset, read_numbers, write_numbered_
 from robonb.demo.recorder import record_video
 from robonb.media import join as join_module
 from robonb.media.decode import read_frames
-from robonb.media.encode import converted, planes_of
+from robonb.media.encode import convert_frames, planes_of
 from robonb.media.index import VideoFormat, index_video
 from robonb.media.join import join
 from robonb.media.mp4 import describe_track
@@ -245,7 +245,7 @@ def palette_of(frame, matrix, levels):
 def test_conversion_neither_darkens_nor_tints(source):
     targets = [*YUV, ("yuv420p10le", 1, 1)]
     for (pix_fmt, matrix, levels), size in itertools.product(targets, [(256, 256), (161, 129)]):
-        [frame] = converted([painted(*source)], VideoFormat("h264", *size, pix_fmt, levels, matrix))
+        [frame] = convert_frames([painted(*source)], VideoFormat("h264", *size, pix_fmt, levels, matrix))
         error = palette_of(frame, matrix, levels) - PALETTE
         assert frame.format.name == pix_fmt and (frame.width, frame.height) == size
         assert np.abs(error.mean((0, 1))).max() < 0.5 and np.abs(error).max() < 3.5, (pix_fmt, matrix, levels, size)

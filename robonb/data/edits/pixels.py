@@ -18,7 +18,7 @@ from .base import Change, Edit
 from ..episode import Episode, camera_named
 from ...media.cameras import FrameSource, Size
 from ...media.ranges import Array
-from ...media.transformed import transformed
+from ...media.transformed import apply_transform
 from ...media.transforms import Resize, Transform, UserFunction
 
 # %% ../../../nbs/lib/data/edits/pixels.ipynb #26df0d33
@@ -45,7 +45,7 @@ class MapFrames(Edit):
 
     def camera(self, before: Episode, name: str) -> FrameSource:
         source = before.camera(name)
-        return transformed(source, self.transform, self.size) if name == self.name else source
+        return apply_transform(source, self.transform, self.size) if name == self.name else source
 
 # %% ../../../nbs/lib/data/edits/pixels.ipynb #af899502
 def _first_picture(episodes: Sequence[Episode], camera: str) -> Array:

@@ -21,8 +21,8 @@ from ...core.storage import PathLike, is_mirrored, local_path, write_json
 from ...data.dataset import Dataset, is_as_stored
 from ...data.episode import Episode
 from ...formats.check_codes import Defect, Inspection
-from ...formats.io import Opening, as_dataset, opened, writer_for
-from ...formats.registry import dataset_at, format_of, loaded, output_format, written_format
+from ...formats.io import Opening, as_dataset, open_path, writer_for
+from ...formats.registry import dataset_at, format_of, import_named, output_format, written_format
 from ...formats.write_result import WriteResult
 from ...formats.writer import Writing
 from .findings import findings_of, verdicts_of
@@ -69,7 +69,7 @@ def inspect_view(view: Dataset, context: Context, deep: bool) -> Inspection:
         except NothingLeftError as error:
             return Inspection(Path(view.name), defects=[Defect("no-episodes", str(error))], view=view)
         inside = replace(context, cache_dir=Path(folder, "cache"))
-        found: Inspection = loaded(written_format(version).checker or "")(written.path, inside, deep)
+        found: Inspection = import_named(written_format(version).checker or "")(written.path, inside, deep)
     defects = list(_defects_in_view(view, written, found.defects))
     return replace(found, root=Path(view.name), episodes=len(view), defects=defects, view=view)
 
@@ -100,11 +100,11 @@ def _inspect_folder(folder: Path, split: str | None, context: Context, deep: boo
     except DamagedError as error:
         return Inspection(folder, defects=[Defect.of(error)])
     if format.checker is None:
-        return _inspect_dataset(opened(root, Opening(split=split), context), context, deep)
+        return _inspect_dataset(open_path(root, Opening(split=split), context), context, deep)
     if split is not None and "split" not in format.options:
         raise ParameterError(f"split is for RLDS, and {root} is not an RLDS dataset.")
     options = {} if split is None else {"split": split}
-    found: Inspection = loaded(format.checker)(root, context, deep, **options)
+    found: Inspection = import_named(format.checker)(root, context, deep, **options)
     return found
 
 # %% ../../../nbs/lib/stages/check/job.ipynb #e5a011dd

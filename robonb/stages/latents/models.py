@@ -20,7 +20,7 @@ from diffusers.models.autoencoders.autoencoder_kl_wan import AutoencoderKLWan, p
 
 from ...core.cache import digest
 from ...core.errors import ParameterError, refuse_unknown
-from ...core.models import loading, model_source
+from ...core.models import loading_model, model_source
 from ...core.stopping import stop_if_asked
 from ...core.storage import PathLike
 
@@ -59,7 +59,7 @@ def without_weight_bars() -> Iterator[None]:
 
 # %% ../../../nbs/lib/stages/latents/models.ipynb #87e4f881
 def _load_network(kind: Any, source: str, part: str, **options: Any) -> Any:
-    with loading(source), without_weight_bars():
+    with loading_model(source), without_weight_bars():
         network, report = kind.from_pretrained(source, subfolder=part, output_loading_info=True, **options)
     missing = sorted(report["missing_keys"])
     if missing:
@@ -102,7 +102,7 @@ class Models:
     @functools.cached_property
     def frames_per_latent(self) -> int:
         "How many frames the VAE makes one latent frame of. Each of its steps down in time halves them."
-        with loading(self.source):
+        with loading_model(self.source):
             config: Any = AutoencoderKLWan.load_config(self.source, subfolder="vae")
         return int(2 ** sum(config.get("temperal_downsample", [False, True, True])))
 
@@ -117,7 +117,7 @@ def embed_texts(models: Models, texts: Sequence[str], device: str) -> Iterator[t
 
     dtype = getattr(torch, models.dtype or "bfloat16")
     encoder = _load_network(UMT5EncoderModel, models.text_source, "text_encoder", dtype=dtype).to(device)
-    with loading(models.text_source):
+    with loading_model(models.text_source):
         tokenizer = AutoTokenizer.from_pretrained(models.text_source, subfolder="tokenizer")
     for start in range(0, len(texts), _TEXTS_PER_BATCH):
         cleaned = [clean_text(text) for text in texts[start : start + _TEXTS_PER_BATCH]]

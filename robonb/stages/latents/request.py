@@ -14,7 +14,7 @@ from ...core.parameters import PathParameter
 from ...data.columns import colour_cameras
 from ...data.dataset import Dataset
 from ...data.lazy import indexed
-from ...formats.io import Opening, opened
+from ...formats.io import Opening, open_path
 from ...media.cameras import Size
 from .models import Models
 from .sampling import Sampling, colour_camera
@@ -26,7 +26,7 @@ def dataset_to_encode(given: Dataset | PathParameter | None, opening: Opening, c
     if given is None:
         raise ParameterError("Give dataset_path, the dataset to encode.")
     if not isinstance(given, Dataset):
-        dataset = opened(given, opening, context)
+        dataset = open_path(given, opening, context)
     elif opening == Opening():
         dataset = given
     else:

@@ -18,7 +18,7 @@ from ...core.stores import MissingError
 from ...data.columns import colour_cameras, short_name
 from ...data.dataset import Dataset
 from ...data.episode import Episode, camera_named
-from ...formats.io import Opening, opened
+from ...formats.io import Opening, open_path
 from ...formats.registry import RLDS, find_dataset, format_of
 from ...formats.rlds.folders import dataset_name, named_dataset
 from ...formats.rlds.known import Known
@@ -77,11 +77,11 @@ def open_named(
     is_eval = full not in (base, dataset_name(folder))
     if version and version != folder.name:
         folder = named_dataset(folder.parent, folder.name, version)
-    dataset = opened(folder, Opening(bgr=bgr), context)
+    dataset = open_path(folder, Opening(bgr=bgr), context)
     if format_of(dataset.format) is not RLDS:
         return in_split(dataset, name, split, is_eval)
     names = list(cast(RldsOrigin, dataset.origins[0]).info.splits)
-    return opened(folder, Opening(split=split or _split_of_name(names, name, is_eval), bgr=bgr), context)
+    return open_path(folder, Opening(split=split or _split_of_name(names, name, is_eval), bgr=bgr), context)
 
 # %% ../../../nbs/lib/stages/oxe/choice.ipynb #4d78c636
 def known_facts(dataset: Dataset) -> Known:

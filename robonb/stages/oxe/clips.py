@@ -16,7 +16,7 @@ import numpy as np
 from ...core.errors import DamagedError, located
 from ...core.storage import atomic_file
 from ...media.cameras import FrameSource, Size
-from ...media.encode import converted, encode, frame_rate, planes_of
+from ...media.encode import convert_frames, encode, frame_rate, planes_of
 from ...media.index import VideoFormat, index_video
 from ...media.ranges import Array
 
@@ -119,7 +119,7 @@ class Clip:
     def _small_frames(self, target: VideoFormat) -> Iterator[av.VideoFrame]:
         small = (resize_frame(frame, self.size, self.settings.center_crop) for frame in self.source.native())
         black = 0
-        for frame in converted(small, target):
+        for frame in convert_frames(small, target):
             if planes_of(frame)[0].max() <= _BLACK:
                 black += 1
             if black > len(self.source) / 2:

@@ -24,7 +24,7 @@ from filelock import FileLock
 from huggingface_hub import DatasetCard
 
 from ...core.errors import OutputError
-from ...core.models import loading
+from ...core.models import loading_model
 from ...core.storage import PathLike, atomic_file, read_text, remove_temporaries
 from ...media.ranges import Array
 
@@ -89,7 +89,7 @@ def load_text_model(model: PathLike) -> Any:
     hub_logger = logging.getLogger("huggingface_hub.utils._http")
     hub_logger.addFilter(_is_not_login_advice)
     try:
-        with loading(model) as source, without_library_bars():
+        with loading_model(model) as source, without_library_bars():
             return SentenceTransformer(source)
     finally:
         hub_logger.removeFilter(_is_not_login_advice)

@@ -22,7 +22,7 @@ from ...data.dataset import Dataset
 from ...data.episode import Episode
 from ...data.history import first_repeat, recorded_as
 from ...data.lazy import is_lazy, prepared
-from ...formats.io import Opening, as_dataset, opened
+from ...formats.io import Opening, as_dataset, open_path
 from ...formats.registry import find_dataset
 
 # %% ../../../nbs/lib/stages/pipeline/inputs.ipynb #7163c223
@@ -65,10 +65,10 @@ def _options_of(folder: Path) -> tuple[str, ...]:
 def _open_folder(folder: Path, opening: Opening, taken: set[str], context: Context) -> Dataset:
     for_others = taken.difference(_options_of(folder))
     own = Opening(**{name: value for name, value in asdict(opening).items() if name not in for_others})
-    dataset = opened(folder, own, context)
+    dataset = open_path(folder, own, context)
     if is_mirrored(folder) and not is_lazy(dataset):  # a writer must know the videos as they are, not as declared
         prepared(dataset[:1])
-        return opened(folder, own, context)
+        return open_path(folder, own, context)
     return dataset
 
 # %% ../../../nbs/lib/stages/pipeline/inputs.ipynb #b65d4fe3

@@ -218,7 +218,7 @@ def _parts(
         states = _keys_by_input(state_keys, views)
         actions = _keys_by_input(action_keys, views)
         views = [
-            writer.shaped(view, (state, action)) for view, state, action in zip(views, states, actions, strict=True)
+            writer.reshape(view, (state, action)) for view, state, action in zip(views, states, actions, strict=True)
         ]
         keys = None, None
     whole = merged(views)

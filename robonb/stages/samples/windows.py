@@ -26,7 +26,7 @@ from ...data.columns import colour_cameras, picture_shape
 from ...data.dataset import Dataset
 from ...data.episode import Episode, camera_named, known_rate
 from ...data.lazy import indexed
-from ...formats.io import Opening, concat, opened
+from ...formats.io import Opening, concat, open_path
 from ...formats.registry import find_dataset
 from ...media.cameras import Size
 from ...media.ranges import Array
@@ -50,7 +50,7 @@ def _open_root(root: Dataset | PathParameter, fps: float | None, context: Contex
         options |= format.everything
         if "fps" in format.options:
             options["fps"] = fps
-    return opened(folder, Opening(**options), context)
+    return open_path(folder, Opening(**options), context)
 
 
 def _open_roots(root: Any, fps: float | None, cache_dir: Any) -> Dataset:

@@ -234,7 +234,7 @@ def test_the_quick_av1_index_equals_the_scanned_one(tmp_path, monkeypatch, versi
     with monkeypatch.context() as patch:
         patch.setattr(index, "_scan", None)
         quick = index.index_video(path)
-    monkeypatch.setattr(index, "_listed", lambda *arguments: None)
+    monkeypatch.setattr(index, "_read_av1_table", lambda *arguments: None)
     scanned = index.index_video(shutil.copy(path, tmp_path / "copy.mp4"))
     assert all(np.array_equal(value, vars(scanned)[name]) for name, value in vars(quick).items() if name != "path")
 

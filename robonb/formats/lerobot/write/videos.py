@@ -17,7 +17,7 @@ from ....core.staging import link_or_copy
 from ....data.episode import Episode
 from ....data.statistics.cameras import CameraStats, measure_camera
 from ....media.cameras import VideoClip
-from ....media.encode import can_be_lossless, converted, encode, frame_rate, image_options, piece_options
+from ....media.encode import can_be_lossless, convert_frames, encode, frame_rate, image_options, piece_options
 from ....media.index import VideoFormat
 from ....media.join import join
 from ....media.mp4 import frame_count
@@ -103,7 +103,7 @@ class EncodeTask:
         source, fps = self.episode.camera(self.camera), frame_rate(self.fps)
         video = source.video
         with located(self.episode.episode_index, self.camera):
-            encode(converted(source.native(), self.target), path, self.target, fps, self._options(video))
+            encode(convert_frames(source.native(), self.target), path, self.target, fps, self._options(video))
             if frame_count(path) != len(source):
                 raise OutputError(f"The {self.target.codec} encoder lost frames of {self.camera}.")
             return {"copied": 0, "fault": None, "stats": measure_camera(source.sample())}

@@ -133,7 +133,7 @@ class LeRobotWriter(Writer[SurveyedEpisode, Plan]):
 
     carries_files = True
 
-    def shaped(self, dataset: Dataset, keys: Keys) -> Dataset:
+    def reshape(self, dataset: Dataset, keys: Keys) -> Dataset:
         pixels = self.options.pixels
         if not (pixels.codec or pixels.tuning):
             return as_lerobot(dataset, keys)
@@ -145,7 +145,7 @@ class LeRobotWriter(Writer[SurveyedEpisode, Plan]):
         columns = label_columns(dataset.description, dataset.origins)
         return partial(survey, columns=columns, every_column=self.options.skip_broken)
 
-    def known(self, dataset: Dataset) -> list[SurveyedEpisode]:
+    def known_findings(self, dataset: Dataset) -> list[SurveyedEpisode]:
         if not self.options.in_place or self.options.pixels != PixelOptions():
             return []
         return kept_episodes(dataset, self.version)

@@ -23,7 +23,7 @@ from ....core.stopping import stop_if_asked
 from .index import IndexedRecord
 from .records import RecordError
 from .schema import Leaf
-from ....media.cameras import FrameSource, Size, resized
+from ....media.cameras import FrameSource, Size, resize_picture
 from ....media.encode import planes_of
 from ....media.images import encoding_of
 from ....media.pixel_options import MAX_SIDE
@@ -144,7 +144,7 @@ class RecordImages(FrameSource):
         return self.leaf.shape[2] == 3 and encoding_of(data) in self.bgr_in
 
     def _picture(self, data: bytes, size: Size | None = None) -> Array:
-        picture = resized(decode_image(data, self.leaf), size)
+        picture = resize_picture(decode_image(data, self.leaf), size)
         return np.asarray(cv2.cvtColor(picture, cv2.COLOR_BGR2RGB)) if self._is_swapped(data) else picture
 
     def pictures(self, size: Size | None = None) -> Iterator[Array]:

@@ -159,7 +159,7 @@ class RldsWriter(Writer[EpisodePart, _Plan]):
 
     holds_splits = True
 
-    def shaped(self, dataset: Dataset, keys: Keys) -> Dataset:
+    def reshape(self, dataset: Dataset, keys: Keys) -> Dataset:
         if self.options.pixels != PixelOptions():
             raise ParameterError("RLDS holds images, so codec, reencode, preset, crf and gop do not apply.")
         return _without_discarded(joined(dataset, *keys))
