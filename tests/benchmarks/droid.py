@@ -16,7 +16,7 @@ DROID_EPISODES, DROID_SHARDS = 95_658, 2048
 
 
 def tf_data(data_dir, decode_last, size=None):
-    import droid_reference as reference
+    from support import droid_reference as reference
 
     steps, auto = reference.steps(f"{data_dir}/droid/1.0.1", repeat=True), reference.tf.data.AUTOTUNE
     if decode_last:

@@ -13,8 +13,10 @@ from robonb.demo.numbered import numbered_dataset
 
 
 def calls_in(result):
-    """What a user copies from the page."""
-    return [html.unescape(call) for call in re.findall(r"<code[^>]*>(.*?)</code>", result._repr_html_())]
+    """What a user copies from the page. Each begins with the import that a new kernel lacks."""
+    cells = [html.unescape(call) for call in re.findall(r"<code[^>]*>(.*?)</code>", result._repr_html_())]
+    assert all(cell.startswith("import robonb as rb; ") for cell in cells)
+    return [cell.partition("; ")[2] for cell in cells]
 
 
 def with_several_faults(root):
