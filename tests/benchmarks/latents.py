@@ -1,11 +1,14 @@
 """The latents job beside a plain loop over `vae.encode`, with Wan 2.2's full architecture and random weights.
 
-It needs a GPU. `python -m benchmarks.latents tiny` only tries the code, with a tiny model on the CPU.
+The targets are twice the loop's speed, and a GPU that is 90% busy. It needs a GPU and `nvidia-smi`.
+`python -m benchmarks.latents tiny` only tries the code, with a tiny model on the CPU.
 """
 
 import shutil
+import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -29,17 +32,33 @@ def plain_loop(root, model, typed, device, dtype):
         torch.save(latent.cpu(), root / f"plain_{at}.pth")
 
 
-def with_busy_share(work):
-    samples, done = [], threading.Event()
+def busy_percent():
+    """From the driver's own tool, since `torch.cuda.utilization` needs a package that robonb does not install."""
+    gpu = f"--id=GPU-{torch.cuda.get_device_properties(0).uuid}"
+    query = ["nvidia-smi", gpu, "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"]
+    return float(subprocess.check_output(query))
+
+
+def timed_and_watched(work, device):
+    """The seconds that the work takes, and those in words with how busy the GPU was."""
+    if device == "cpu":
+        wall, _ = timed_here(work)
+        return wall, f"{wall:.1f} s, no GPU"
+    done = threading.Event()
 
     def watch():
-        while torch.cuda.is_available() and not done.wait(0.1):
-            samples.append(torch.cuda.utilization())  # needs nvidia-ml-py
+        samples = [busy_percent()]
+        while not done.wait(0.25):
+            samples.append(busy_percent())
+        return np.mean(samples)
 
-    threading.Thread(target=watch, daemon=True).start()
-    wall, _ = timed_here(work)
-    done.set()
-    return wall, np.mean(samples or [np.nan])
+    with ThreadPoolExecutor(1) as pool:
+        busy = pool.submit(watch)
+        try:
+            wall, _ = timed_here(work)
+        finally:
+            done.set()
+    return wall, f"{wall:.1f} s, GPU {busy.result():.0f}% busy"
 
 
 def main(is_tiny):
@@ -57,10 +76,9 @@ def main(is_tiny):
     ]
     device, dtype = ("cpu", torch.float32) if is_tiny else ("cuda", torch.bfloat16)
     plain_loop(root, model, typed[:2], device, dtype)  # so that neither side pays for starting the device
-    plain = with_busy_share(lambda: plain_loop(root, model, typed, device, dtype))
-    job = with_busy_share(lambda: rb.encode_latents(root, model=model, segments=typed, device=device))
-    sides = [f"{wall:.1f} s, GPU {busy:.0f}% busy" for wall, busy in (job, plain)]
-    (print if is_tiny else row)("Latents on a GPU", *sides, plain[0] / job[0])
+    plain_wall, plain = timed_and_watched(lambda: plain_loop(root, model, typed, device, dtype), device)
+    wall, ours = timed_and_watched(lambda: rb.encode_latents(root, model=model, segments=typed, device=device), device)
+    (print if is_tiny else row)("Latents on a GPU", ours, plain, plain_wall / wall)
 
 
 if __name__ == "__main__":
