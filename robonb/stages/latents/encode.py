@@ -23,7 +23,8 @@ from .result import LatentsResult
 from .sampling import DEFAULT_SIDE, Sampling, frame_size, sample_segments
 from .segments import find_segments
 from .target import require_in_place, store_segments, take_place_of, trainable_copy
-from .update import LatentPlan, update_latents
+from .trainer import layout_notes
+from .update import LatentPlan, sizes_of_all_cameras, update_latents
 from ..sources import DatasetParameter
 
 # %% ../../../nbs/lib/stages/latents/encode.ipynb #75b125f5
@@ -41,7 +42,7 @@ def plan_latents(request: LatentRequest) -> LatentPlan:
 def add_latents(request: LatentRequest, context: Context, outdated: Path | None = None) -> LatentsResult:
     "Add the latents to the request's own dataset. Those of an `outdated` copy are reused where they still hold."
     plan = plan_latents(request)
-    notes = request.notes()
+    notes = [*layout_notes(sizes_of_all_cameras(plan.files)), *request.notes()]
     with collection(plan.root / "latents", "latents", shared=True) as latents:
         written = update_latents(latents, plan, request, outdated, context)
         notes += latents.aside.notes
@@ -110,6 +111,7 @@ def encode_latents(
         model: A Hub name or a folder that holds vae, text_encoder and tokenizer.
         text_model: Where text_encoder and tokenizer are, if they are not in `model`.
         cameras: The cameras' names, or a dictionary of (height, width) by name. The default is all colour cameras.
+            Give all the same size, or give two of three cameras half the height and width of the third.
         size: One number or (height, width), in place of `height` and `width`.
         height: The height that frames are resized to, a multiple of 32.
         width: The width that frames are resized to, a multiple of 32.
@@ -120,7 +122,8 @@ def encode_latents(
         remove_discarded: Whether to leave out the episodes that the operator discarded.
         split: The split of an RLDS input. The default is train.
         fps: The control rate of an RLDS input, where robonb does not know it.
-        device: The torch device, such as cpu or cuda:1. The default is a GPU if there is one.
+        device: The torch device, such as cpu or cuda:1. The default is a GPU if there is one. Texts are encoded on
+            the CPU if the text encoder does not fit on it.
         dtype: Either bfloat16 or float32. The default is bfloat16, but float32 for the VAE on a CPU.
         batch_memory_gb: The device memory that one batch may take. The default is 70% of what is free on a CUDA GPU,
             and 2 GB elsewhere.

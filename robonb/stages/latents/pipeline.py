@@ -25,6 +25,7 @@ from ...core.errors import RobonbError, located
 from ...core.parallel import in_parts, parallel_map, parallel_stream
 from ...core.stopping import stop_if_asked
 from .files import LatentFile, save_tensors
+from .memory import free_memory, freeing_memory, suppress_out_of_memory
 from .models import Models, VideoEncoder, checked_device, embed_texts, pad_text
 from .sampling import resized_frames
 
@@ -108,12 +109,11 @@ def _decode_batch(
 
 # %% ../../../nbs/lib/stages/latents/pipeline.ipynb #353d5877
 def _encode_batch(encoder: VideoEncoder, frames: torch.Tensor, rest: Iterable[torch.Tensor] = ()) -> torch.Tensor:
-    try:
+    with suppress_out_of_memory():
         return encoder.encode(chain([frames], rest))
-    except torch.OutOfMemoryError:
-        if len(frames) == 1:
-            size = f"{frames.shape[3]}x{frames.shape[2]}"
-            raise RobonbError(f"One clip of {size} does not fit on {encoder.device}.") from None
+    if len(frames) == 1:
+        raise RobonbError(f"One clip of {frames.shape[3]}x{frames.shape[2]} does not fit on {encoder.device}.")
+    free_memory(encoder.device)
     return torch.cat([_encode_batch(encoder, half) for half in frames.chunk(2)])
 
 
@@ -137,6 +137,31 @@ def _save_batch(batch: Sequence[LatentFile], latents: torch.Tensor, texts: TextS
     return sum(len(file.source) for file in batch)
 
 # %% ../../../nbs/lib/stages/latents/pipeline.ipynb #0e4879f9
+def _encoded_batches(
+    batches: Sequence[Sequence[LatentFile]], encoder: VideoEncoder, context: Context
+) -> Iterator[tuple[Sequence[LatentFile], torch.Tensor]]:
+    decode = partial(_decode_batch, group=encoder.group, context=context)
+    decoded = parallel_stream(decode, batches, workers=1, ahead=1)
+    for batch, frames in zip(batches, decoded, strict=True):
+        yield batch, _encode_batch(encoder, *frames)
+
+
+def _write_files(
+    files: Sequence[LatentFile],
+    encoder: VideoEncoder,
+    texts: TextStore,
+    batch_memory_gb: float | None,
+    context: Context,
+) -> None:
+    batches = plan_batches(files, encoder.bytes_per_pixel(), _device_bytes(encoder.device, batch_memory_gb))
+    encoded = _encoded_batches(batches, encoder, context)
+    group = encoder.group  # so that the saving thread does not hold the VAE
+    saved = parallel_stream(lambda done: _save_batch(*done, texts, group), encoded, workers=1, ahead=1)
+    with progress_bar("Encoding", sum(len(file.source) for file in files), "frames") as advance:
+        for frame_count in saved:
+            advance(frame_count)
+
+# %% ../../../nbs/lib/stages/latents/pipeline.ipynb #6534c93f
 def write_latents(
     files: Sequence[LatentFile],
     models: Models,
@@ -149,19 +174,11 @@ def write_latents(
     device = checked_device(device)
     with tempfile.TemporaryFile(dir=empty_path.parent) as scratch:
         distinct = {"", *(file.fields["text"] for file in files)}
-        texts = TextStore(models, sorted(distinct, key=lambda text: (len(text), text)), device, scratch)
-        torch.cuda.empty_cache()
-        encoder = VideoEncoder(models, device)
+        with freeing_memory(device):
+            texts = TextStore(models, sorted(distinct, key=lambda text: (len(text), text)), device, scratch)
+        with freeing_memory(device):
+            _write_files(files, VideoEncoder(models, device), texts, batch_memory_gb, context)
         save_tensors(texts[""], empty_path)
-        batches = plan_batches(files, encoder.bytes_per_pixel(), _device_bytes(encoder.device, batch_memory_gb))
-
-        decode = partial(_decode_batch, group=encoder.group, context=context)
-        decoded = parallel_stream(decode, batches, workers=1, ahead=1)
-        encoded = ((batch, _encode_batch(encoder, *frames)) for batch, frames in zip(batches, decoded, strict=True))
-        saved = parallel_stream(lambda done: _save_batch(*done, texts, encoder.group), encoded, workers=1, ahead=1)
-        with progress_bar("Encoding", sum(len(file.source) for file in files), "frames") as advance:
-            for frame_count in saved:
-                advance(frame_count)
 
 # %% ../../../nbs/lib/stages/latents/pipeline.ipynb #51128d11
 @contextmanager

@@ -19,6 +19,7 @@ from ...media.cameras import Size
 from .models import Models
 from .sampling import Sampling, colour_camera
 from .segments import SegmentsByEpisode
+from .trainer import action_notes, require_a_layout
 
 # %% ../../../nbs/lib/stages/latents/request.ipynb #b94d5607
 def dataset_to_encode(given: Dataset | PathParameter | None, opening: Opening, context: Context) -> Dataset:
@@ -48,6 +49,7 @@ def camera_sizes(
     for camera, own_size in cameras.items():
         size = own_size or default
         sizes[colour_camera(dataset, camera, size)] = size
+    require_a_layout(sizes)
     return sizes
 
 # %% ../../../nbs/lib/stages/latents/request.ipynb #630e1fb7
@@ -72,9 +74,11 @@ class LatentRequest:
 
     def notes(self) -> list[str]:
         "Lines for the summary."
-        if not self.left_out:
-            return []
-        return [f"Left out {counted(len(self.left_out), 'discarded episode')}; remove_discarded=False encodes them"]
+        notes = action_notes(self.dataset.features)
+        if self.left_out:
+            left_out = counted(len(self.left_out), "discarded episode")
+            notes.append(f"Left out {left_out}; remove_discarded=False encodes them")
+        return notes
 
     def for_copy(self, copy: Dataset) -> Self:
         "The same request for a written copy, which has the same cameras in the same order but may rename them."

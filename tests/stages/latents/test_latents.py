@@ -77,7 +77,7 @@ def test_batched_encoding_equals_the_libraries_one_at_a_time(tmp_path, monkeypat
     root = numbered_dataset(
         tmp_path / "in", [21, 17, 18, 6], tasks, cameras=[CAMERA, WRIST], info={"chunks_size": 1000}
     )
-    sizes = {CAMERA: (64, 96), WRIST: (32, 64)}
+    sizes = {CAMERA: (64, 96), WRIST: (64, 32)}
     rb.encode_latents(
         root, model=model, cameras={"top": sizes[CAMERA], "wrist": sizes[WRIST]}, target_fps=30, dtype="float32"
     )
@@ -206,7 +206,9 @@ def test_earlier_work_is_neither_lost_nor_mixed_in(tmp_path, encode):
         encode(root, cameras="top", text_model=tmp_path, overwrite=True)
     with pytest.raises(rb.OutputError, match="other models"):
         encode(root, cameras="top", dtype="bfloat16")
-    assert contents(root) == before and encode(root, cameras="wrist", height=64).written == 1
+    assert contents(root) == before
+    taller = encode(root, cameras="wrist", height=64)
+    assert taller.written == 1 and "{'wrist': [64, 32], 'top': [32, 32]}. LingBot-VA cannot join" in taller.summary()
     torch.save({"frame_ids": np.arange(5)}, file.path)
     with pytest.raises(rb.OutputError, match="another tool"):
         encode(root, cameras="top")
