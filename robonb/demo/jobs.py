@@ -31,7 +31,8 @@ def _demo_arguments(job: str, folder: Path) -> dict[str, Any]:
         arguments |= {
             "output_dir": folder / "output",
             "sample_stride": 120,
-            "dataset_kwargs": {"action_keys": "action.wbc", "max_action_dim": 64, "resolution": 256},
+            "max_action_dim": 64,
+            "dataset_kwargs": {"action_keys": "action.wbc", "resolution": 256},
         }
     return arguments
 

@@ -24,6 +24,7 @@ from ...media.pixel_options import MAX_SIDE
 from .choice import chosen_cameras, open_named, within_cap
 from .clips import ClipSettings
 from .exporter import CLIP_FILES, Exporter, OxeContext, summarise, with_worker_count
+from .route import route_to_robometer
 from .table import TABLE_FILES, ClipTable, add_to_card, load_text_model, save_table
 from ..sources import DatasetParameter, source_key
 
@@ -47,10 +48,11 @@ def _reusable_folder(files: Collection, source: Dataset, is_view: bool) -> Path 
 SKIPPED = "skipped.jsonl"
 
 
-def _publish(exporter: Exporter, files: Collection, name: str, text_model: Any) -> None:
+def _publish(exporter: Exporter, files: Collection, name: str, text_model: Any) -> list[str]:
+    "Returns the names of all tables in the output folder."
     write_jsonl(files.work / SKIPPED, sorted(exporter.skipped, key=lambda skip: skip["episode"]))
     table_files = save_table(exporter.rows, name, text_model, files.work)
-    add_to_card(files.folder.parent, files.folder.name)
+    subsets = add_to_card(files.folder.parent, files.folder.name)
 
     clips = [row.frames.partition("/")[2] for row in exporter.rows]
     new_clips = [clip for clip in clips if (files.work / clip).exists()]
@@ -60,6 +62,7 @@ def _publish(exporter: Exporter, files: Collection, name: str, text_model: Any) 
         obsolete=set(earlier_files) - set(clips),
         outcome={"rows": len(exporter.rows), "skipped": Counter(skip["reason"] for skip in exporter.skipped)},
     )
+    return subsets
 
 # %% ../../../nbs/lib/stages/oxe/export.ipynb #9e303c4d
 AllOrCount = Annotated[Count | None, Before(lambda value: None if str(value).strip() == "-1" else value)]
@@ -89,7 +92,8 @@ def export_oxe(
 ) -> ClipTable:
     """Write the clips and the table that Robometer trains on, and print a summary.
 
-    Each camera of each episode becomes one clip and one row. A run that was stopped goes on where it was.
+    Each camera of each episode becomes one clip and one row. A run that was stopped goes on where it was. The summary
+    ends with the commands that take the export into Robometer. Nothing is uploaded until you run them.
 
     Args:
         dataset_path: A folder that holds `<base>/<version>/`, the folder of any dataset, or a dataset or view.
@@ -156,8 +160,10 @@ def export_oxe(
             earlier=_reusable_folder(files, source, is_view=isinstance(dataset_path, Dataset)),
         )
         exporter.run(episodes, max_trajectories)
-        _publish(exporter, files, name, model)
+        subsets = _publish(exporter, files, name, model)
 
     summary = summarise(exporter, source, folder, max_trajectories, files.aside.notes)
+    if exporter.rows:
+        summary += "\n\n" + route_to_robometer(folder.parent, folder.name, subsets)
     announce(summary)
     return ClipTable.open(folder, summary)

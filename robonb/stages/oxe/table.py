@@ -152,8 +152,8 @@ class ClipTable(datasets.Dataset):  # type: ignore[misc]
         return self._summary
 
 # %% ../../../nbs/lib/stages/oxe/table.ipynb #e0bc2371
-def add_to_card(output_dir: Path, name: str) -> None:
-    "Declare a dataset's table as the configuration `name` in README.md."
+def add_to_card(output_dir: Path, name: str) -> list[str]:
+    "Declare a dataset's table as the configuration `name` in README.md, and return all such that it now has."
     path = output_dir / "README.md"
     with FileLock(output_dir / ".README.lock"):
         remove_temporaries(output_dir.glob(".*.md"))
@@ -169,3 +169,5 @@ def add_to_card(output_dir: Path, name: str) -> None:
         card.data["configs"] = sorted([*others, own], key=lambda config: str(config["config_name"]))
         with atomic_file(path) as temporary:
             card.save(temporary)
+    names = [str(config["config_name"]) for config in card.data["configs"]]
+    return [one for one in names if one == name or (output_dir / one / PARQUET).is_file()]

@@ -22,6 +22,7 @@ class Choice:
 
     key: str  # of its dataloader
     outer: Node
+    member: str = ""  # its key among the dataloader's `datasets`, if it has those
 
     @property
     def entry(self) -> Node:
@@ -37,7 +38,7 @@ class Choice:
 
     @property
     def name(self) -> str:
-        return str(self.entry.get("name") or "")
+        return str(self.entry.get("name") or self.member)
 
     @property
     def resolution(self) -> str | None:
@@ -47,16 +48,27 @@ class Choice:
         return None
 
     def __str__(self) -> str:
-        return "/".join(filter(None, [self.key, self.name]))
+        parts = [self.key, self.name] if self.name == self.member else [self.key, self.member, self.name]
+        return "/".join(filter(None, parts))
 
 # %% ../../../nbs/lib/stages/samples/choice.ipynb #5baa8629
-def _choices_in(key: str, node: DictConfig) -> list[Choice]:
+def _choices_in(key: str, member: str, node: DictConfig) -> list[Choice]:
     outer: Any = OmegaConf.to_container(node, resolve=True)
     if not isinstance(outer.get(ENTRIES), list):
-        return [Choice(key, outer)]
-    return [Choice(key, deepcopy(outer | {ENTRIES: [entry]})) for entry in outer[ENTRIES] if isinstance(entry, dict)]
+        return [Choice(key, outer, member)]
+    entries = [entry for entry in outer[ENTRIES] if isinstance(entry, dict)]
+    return [Choice(key, deepcopy(outer | {ENTRIES: [entry]}), member) for entry in entries]
 
 
+def _nodes_of(loader: DictConfig) -> dict[str, Any]:
+    "A dataloader's one `dataset`, or each of its `datasets` by name."
+    loader = loader.get("dataloader") or loader
+    members = loader.get("datasets")
+    if "dataset" in loader or not isinstance(members, DictConfig):
+        return {"": loader.get("dataset")}
+    return {str(name): member.get("dataset") for name, member in members.items() if isinstance(member, DictConfig)}
+
+# %% ../../../nbs/lib/stages/samples/choice.ipynb #482d4395
 def choices(config: DictConfig, section: str) -> list[Choice]:
     "Every dataset of `dataloader_train` or `dataloader_val`, in the config's order."
     top = config.get(section)
@@ -68,21 +80,21 @@ def choices(config: DictConfig, section: str) -> list[Choice]:
         loader = loaders[key]
         if not isinstance(loader, DictConfig):
             continue
-        node = (loader.get("dataloader") or loader).get("dataset")
-        if not isinstance(node, DictConfig):
-            where = f" under {key}" if key else ""
-            raise ParameterError(f"{section} has no dataloader.dataset{where}.")
-        found += _choices_in(str(key), node)
+        for member, node in _nodes_of(loader).items():
+            if not isinstance(node, DictConfig):
+                where = f" under {member or key}" if member or key else ""
+                raise ParameterError(f"{section} has no dataloader.dataset{where}.")
+            found += _choices_in(str(key), member, node)
     return found
 
-# %% ../../../nbs/lib/stages/samples/choice.ipynb #0fd108e3
+# %% ../../../nbs/lib/stages/samples/choice.ipynb #96561a9a
 def select(found: list[Choice], selector: str, section: str) -> Choice:
     "The one dataset that a selector names. An empty one names the first dataloader."
     if not found:
         raise ParameterError(f"The config's {section} has no dataset.")
     wanted = selector.strip()
     if wanted:
-        matches = [one for one in found if wanted in (one.key, one.name, str(one))]
+        matches = [one for one in found if wanted in (one.key, one.member, one.name, str(one))]
     else:
         matches = [one for one in found if one.key == found[0].key]
     if len(matches) == 1:

@@ -18,10 +18,12 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from ...core.errors import ParameterError, RobonbError, abbreviate
+from ...core.storage import PathLike, local_path
 from ...data.dataset import Dataset
 from .canvas import MODES, resolution_of
 from .choice import Choice, Node
 from .config import importable
+from .cosmos import CosmosSamples, cosmos_arguments, import_cosmos
 from .reader import Reader, VideoSize, seeded
 from .windows import ActionWindows, Item
 
@@ -52,7 +54,7 @@ def as_batch(item: Item) -> Item:
 def _prompt(item: Item) -> str:
     caption = item.get("ai_caption")
     if isinstance(caption, Mapping):
-        return json.dumps(caption, ensure_ascii=False)
+        return json.dumps(caption)  # with its escapes, as Cosmos was trained on it
     return caption or ""
 
 
@@ -104,7 +106,7 @@ class EvalSamples:
     @functools.cached_property
     def readers(self) -> list[Reader]:
         "A reader for each node."
-        return [Reader(_build_dataset(node, self.folder)) for node in self.nodes]
+        return [Reader(_build_dataset(node, self.folder), self.resolution) for node in self.nodes]
 
     @property
     def windows(self) -> list[ActionWindows]:
@@ -145,6 +147,28 @@ class EvalSamples:
         for mode in self.modes:
             for [(arguments, item)] in self.by_index(self.indices, [mode]):
                 yield arguments, as_batch(item)
+
+    def as_cosmos(self, output_dir: PathLike | None = None) -> CosmosSamples:
+        """Give the same samples as objects of Cosmos's own classes, which its inference needs.
+
+        Args:
+            output_dir: Where Cosmos is to write. Each sample gets the subfolder of its name. By default it is the
+                `output_dir` of `sample_overrides`, if there is one.
+
+        Returns:
+            A collection of `(OmniSampleOverrides, data_batch)` that has a length and can be iterated many times.
+
+        Example:
+            >>> samples.as_cosmos("generated")
+        """
+        cosmos = import_cosmos()
+        cosmos_arguments(cosmos, self.overrides)  # so that a wrong one shows here
+        if any(one.domain_id == 0 for one in self.windows) and set(self.modes) != {"vision"}:
+            raise ParameterError(
+                "To Cosmos, domain_id 0 means that there are no actions. Give your robot's domain_id in dataset_kwargs."
+            )
+        output_dir = output_dir or self.overrides.get("output_dir")
+        return CosmosSamples(self, cosmos, local_path(output_dir) if output_dir else None)
 
     def by_index(self, indices: Sequence[int], modes: Sequence[str]) -> Iterator[list[tuple[SampleArgs, Item]]]:
         "For each of some ascending indices, its arguments and its item in each mode, from one read."

@@ -20,7 +20,7 @@ from .canvas import MODES
 from .choice import Choice, Node
 from .collection import DERIVED, EvalSamples
 from .config import importable
-from .nodes import Selection, nodes_to_build, rename_dataset, select_in_config
+from .nodes import Selection, nodes_to_build, rename_dataset, select_in_config, set_max_action_dim
 from .roots import RootOptions, as_list
 from robonb.stages.samples.validation import (
     is_windows,
@@ -96,6 +96,7 @@ def eval_samples(
     model_mode: Names = "joint",
     sample_stride: Count = 1,
     num_samples: Count | None = None,
+    max_action_dim: Count | None = None,
     root_override: Annotated[Roots, Unset] = None,
     gcs_root_override: Annotated[Roots, Unset] = None,
     gcs_path_map: Annotated[dict[str, str] | None, Typed] = None,
@@ -124,6 +125,8 @@ def eval_samples(
             `joint` means the first three.
         sample_stride: Take every nth window.
         num_samples: The most samples in each mode. By default there is no limit.
+        max_action_dim: Pad actions with zeros to this many values, as the model expects. Cosmos3-Nano and
+            Cosmos3-Edge expect 64. By default it is the config's, or else 32.
         root_override: A root in place of the one in the config. A list of roots takes a list.
         gcs_root_override: The same under Cosmos's name for a URL. `root_override` wins over it.
         gcs_path_map: A new place, such as a URL, for each root in the config.
@@ -135,7 +138,8 @@ def eval_samples(
         sample_overrides: Values to add to the arguments of every sample.
 
     Returns:
-        A collection of `(sample_args, data_batch)` that has a length and can be iterated many times.
+        A collection of `(sample_args, data_batch)` that has a length and can be iterated many times. Its
+        `as_cosmos()` gives the same samples as objects of Cosmos's own classes.
 
     Example:
         >>> rb.eval_samples(dataset_path="my_set", val_fraction=0.1, dataset_kwargs={"camera": "top"})
@@ -172,6 +176,8 @@ def eval_samples(
             label = label or dataset_path.origins[0].name
         if dataset_name_override:
             rename_dataset(choice.inner, dataset_name_override)
+        if max_action_dim is not None:
+            set_max_action_dim(choice, dataset_kwargs, max_action_dim)
         if not remove_discarded:
             if not is_windows(choice.inner):
                 raise ParameterError(

@@ -37,10 +37,15 @@ class Normaliser:
     q99: list[float]
     source: str
 
-    def __call__(self, actions: Array) -> Array:
-        "Nothing is clipped. A dimension without a range is only shifted."
+    def middle_and_reach(self) -> tuple[Array, Array]:
+        "The value that becomes 0, and the distance that becomes 1. A dimension without a range is only shifted."
         low, high = np.array(self.q01), np.array(self.q99)
-        return np.asarray((actions - (low + high) / 2) / np.where(high > low, (high - low) / 2, 1), np.float32)
+        return (low + high) / 2, np.where(high > low, (high - low) / 2, 1)
+
+    def __call__(self, actions: Array) -> Array:
+        "Nothing is clipped."
+        middle, reach = self.middle_and_reach()
+        return np.asarray((actions - middle) / reach, np.float32)
 
 # %% ../../../nbs/lib/stages/samples/normalise.ipynb #5247a99c
 def measure_normaliser(training: Dataset, keys: Sequence[str]) -> Normaliser:

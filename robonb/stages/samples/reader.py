@@ -4,6 +4,7 @@
 __all__ = ['VideoSize', 'ItemAndSize', 'seeded', 'Reader']
 
 # %% ../../../nbs/lib/stages/samples/reader.ipynb #f609dd18
+import inspect
 import random
 import threading
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from ...core.errors import ParameterError, RobonbError
+from .canvas import resolution_of
 from .windows import ActionWindows, Item
 
 VideoSize = tuple[int, ...]  # height and width, or nothing for an item without a video
@@ -57,7 +59,7 @@ def _layers(dataset: Any) -> list[Any]:
     "A dataset and those that it wraps."
     layers = [dataset]
     for layer in layers:  # the list grows as it is walked
-        wrapped = [getattr(layer, "dataset", None)]
+        wrapped = [getattr(layer, name, None) for name in ("dataset", "_dataset")]
         if isinstance(getattr(layer, "datasets", None), list | tuple):
             wrapped += layer.datasets
         layers += [one for one in wrapped if one is not None and all(one is not seen for seen in layers)]
@@ -153,7 +155,7 @@ def _read_in_modes(reader: "Reader", index: int, sources: Sequence[_ItemsInMode]
         item = item | {"mode": source.mode}
         if reader.transform and not is_transformed:
             with seeded(index):
-                item = reader.transform(item)
+                item = reader.transformed(item)
         found.append((item, size_before_transform or _video_size(fetched)))
     return found
 
@@ -161,11 +163,13 @@ def _read_in_modes(reader: "Reader", index: int, sources: Sequence[_ItemsInMode]
 class Reader:
     "The samples of one built dataset."
 
-    def __init__(self, wrapper: Any) -> None:
+    def __init__(self, wrapper: Any, resolution: str | None = None) -> None:
         self.wrapper = wrapper
+        self.resolution = resolution  # the config's
         self.transform: Any = getattr(wrapper, "transform", None)
-        if self.transform is not None and hasattr(self.transform, "text_tokenizer"):  # captions stay text
-            self.transform.text_tokenizer = None
+        for transform in (self.transform, getattr(wrapper, "_transform", None)):
+            if transform is not None and hasattr(transform, "text_tokenizer"):  # captions stay text
+                transform.text_tokenizer = None
         self.dataset = _dataset_to_read(wrapper)
         self.is_stream = not _is_indexed(self.dataset)
         self.mode_attributes = _mode_attributes(wrapper)
@@ -179,6 +183,13 @@ class Reader:
         with suppress(TypeError, NotImplementedError):
             return len(self.dataset)
         return None
+
+    def transformed(self, item: Item) -> Item:
+        "An item after the wrapper's transform. Cosmos's transforms must be told the resolution."
+        options = {}
+        if "resolution" in inspect.signature(self.transform).parameters and _video_size(item):
+            options["resolution"] = self.resolution or resolution_of(*_video_size(item))
+        return dict(self.transform(item, **options))
 
     def read(self, indices: Sequence[int], modes: Sequence[str]) -> Iterator[list[ItemAndSize]]:
         "For each of some ascending indices, its sample in each mode."

@@ -28,9 +28,9 @@ from ...data.episode import Episode, camera_named, known_rate
 from ...data.lazy import indexed
 from ...formats.io import Opening, concat, open_path
 from ...formats.registry import find_dataset
-from ...media.cameras import Size
 from ...media.ranges import Array
 from .canvas import canvas_for, fit_to_canvas, resolution_of, sequence_plan
+from .captions import action_caption
 from .normalise import Normaliser, actions_of, measure_normaliser, normaliser_from_stats
 from ..sources import DatasetParameter
 
@@ -126,15 +126,6 @@ def _count_idle(actions: Array) -> int:
     return int((changes < 1e-3).all(axis=1).sum())
 
 # %% ../../../nbs/lib/stages/samples/windows.ipynb #7c611ff2
-def _caption(task: str, viewpoint: str, frames: int, fps: float, canvas: Size) -> str:
-    sentences = [task.strip().rstrip(".")]
-    if viewpoint:
-        sentences.append(f"Viewpoint: {viewpoint}")
-    height, width = canvas
-    sentences.append(f"{frames / fps:.2f} seconds at {fps:g} fps and {width}x{height}")
-    return ". ".join(filter(None, sentences)) + "."
-
-# %% ../../../nbs/lib/stages/samples/windows.ipynb #168d308b
 class ActionWindows(torch.utils.data.Dataset[Item]):
     "A torch dataset of every window of `chunk_length` actions, in the order of episodes and then of frames."
 
@@ -162,7 +153,7 @@ class ActionWindows(torch.utils.data.Dataset[Item]):
     ) -> None:
         """Make the windows of a dataset, for a world model such as Cosmos.
 
-        An item has `video` as uint8 `[3, T + 1, H, W]`, `action` as `[T, max_action_dim]`, and a caption.
+        An item has `video` as uint8 `[3, T + 1, H, W]`, `action` as `[T, max_action_dim]`, and a caption in JSON.
 
         Args:
             root: A path, a dataset or a view, or a list of them.
@@ -175,10 +166,10 @@ class ActionWindows(torch.utils.data.Dataset[Item]):
             stats: What normalises the actions: q01 and q99, a file of them, or the training dataset. By default
                 they are measured on this dataset's training episodes.
             max_action_dim: Actions are padded with zeros to this many values.
-            resolution: The size of the canvas: 256, 480, 720 or 768. By default it follows the video's size.
+            resolution: The size of the canvas: 256, 480, 704, 720, 768 or 1080. By default it follows the video.
             mode: What the model is given: `forward_dynamics`, `inverse_dynamics`, or `policy` (also called `wam`).
-            viewpoint: Words for the camera's view, which go into each item and its caption.
-            domain_id: A number for the robot, which goes into each item.
+            viewpoint: The camera's view, for each item and its caption: words, or Cosmos's name, such as `ego_view`.
+            domain_id: The model's number for the robot, which goes into each item. To Cosmos, 0 means no actions.
             name: A name for these windows. By default it is the dataset's.
             fps: The frame rate, for a format that does not store one.
             cache_dir: The folder for downloads and indexes.
@@ -241,17 +232,19 @@ class ActionWindows(torch.utils.data.Dataset[Item]):
         recorded = all_actions[start:end]
         actions = self.normaliser(recorded)
         task = episode.label("task", int(task_numbers[start]))
+        whole_fps = max(1, round(self.fps))  # Cosmos takes a whole number above 0
         item = {
             "video": torch.from_numpy(fit_to_canvas(frames, self.canvas, self.content)).permute(3, 0, 1, 2),
             "action": torch.from_numpy(np.pad(actions, [(0, 0), (0, self.max_action_dim - self.raw_action_dim)])),
             "action_raw": torch.from_numpy(actions),
             "action_recorded": torch.from_numpy(recorded.copy()),
-            "ai_caption": _caption(task, self.viewpoint, len(frames), self.fps, self.canvas),
+            "ai_caption": action_caption(task, self.viewpoint, len(frames), whole_fps, self.canvas),
+            "task": task,
             "viewpoint": self.viewpoint,
             "image_size": torch.tensor([*self.canvas, *self.content], dtype=torch.float32),
             "action_processing_record": asdict(self.normaliser),
             "raw_action_dim": torch.tensor(self.raw_action_dim),
-            "conditioning_fps": torch.tensor(round(self.fps)),
+            "conditioning_fps": torch.tensor(whole_fps),
             "domain_id": torch.tensor(self.domain_id),
             "idle_frames": torch.tensor(_count_idle(actions)),
             "episode_index": torch.tensor(episode.episode_index),

@@ -55,7 +55,8 @@ def _draw_sample(cells: Any, folder: Path) -> None:
 def modes_picture(folders: list[Path]) -> Picture:
     "A row for each of some sample folders."
     figure = Figure(figsize=(9, 0.3 + 1.4 * len(folders)), dpi=100, layout="constrained")
-    figure.suptitle(read_json(folders[0] / ARGUMENTS)["prompt"][:125], size=9)
+    title = read_json(folders[0] / CONDITIONING).get("task") or read_json(folders[0] / ARGUMENTS)["prompt"]
+    figure.suptitle(str(title)[:125], size=9)
     for cells, folder in zip(figure.subplots(len(folders), 6, squeeze=False), folders, strict=True):
         _draw_sample(cells, folder)
     return render(figure, photographic=True)

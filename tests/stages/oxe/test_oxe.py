@@ -148,6 +148,7 @@ def test_an_empty_export_has_the_whole_schema_and_says_that_it_is_empty(tmp_path
     rows = export(filmed(tmp_path, [("", [[LIT]])]))
     assert len(rows) == 0 and rows.column_names == COLUMNS.split()
     assert rows.summary().startswith("Wrote no clips") and "Skipped 1 episode: no task" in rows.summary()
+    assert "hf upload" not in rows.summary()
 
 
 @pytest.mark.parametrize(
@@ -361,6 +362,7 @@ def test_bridge_with_the_real_text_model(tmp_path):
 def test_the_job_from_a_terminal(tmp_path):
     code, shown, outputs = run_job("oxe", tmp_path)
     assert code == 0 and "Wrote 15 clips of 5 episodes" in shown and "Skipped 1 episode: no task" in shown
+    assert shown.count("\nexport ROBOMETER_DATASET_PATH=") == 1
     assert not [one.text for one in outputs if one.get("name") == "stderr"]
     assert len(shown_as(outputs, "image/jpeg")) == 1 and "failure" in shown_as(outputs, "text/html")[0]
     code, shown, _ = run_job("oxe", tmp_path, "-p", "dataset_path", BRIDGE)
