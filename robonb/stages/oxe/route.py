@@ -55,4 +55,4 @@ def route_to_robometer(output_dir: Path, subset: str, all_subsets: Sequence[str]
         'export ROBOMETER_PROCESSED_DATASETS_PATH="${ROBOMETER_PROCESSED_DATASETS_PATH:-$PWD/processed_datasets}"',
         _preprocess_command(subset),
     ]
-    return "\n".join(lines)
+    return "\n".join(lines) + "\n"  # an empty line keeps the job's settings apart from the commands
