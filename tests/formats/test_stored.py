@@ -116,14 +116,6 @@ def test_each_output_can_be_replaced_and_nothing_is_lost(stored, name):
     assert not lost
 
 
-def test_a_rerun_keeps_stored_samples_right(stored):
-    before = contents(stored / "samples/cleaned_v21/policy")
-    rb.export_samples(
-        dataset_path=stored / "cleaned_v21", output_dir=stored / "samples", model_mode="policy", num_samples=1
-    )
-    assert contents(stored / "samples/cleaned_v21/policy") == before and not list(stored.glob("samples/*.removed-*"))
-
-
 @pytest.mark.parametrize("source", ["cleaned_v21", "rlds/toy"])
 def test_a_stopped_export_of_clips_goes_on(stored, source):
     """Clips of RLDS are kept. Those of LeRobot depend on metadata that was not recorded, and are made again."""

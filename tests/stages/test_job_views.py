@@ -107,7 +107,7 @@ def test_samples_show_a_view(root, tmp_path):
         return rb.export_samples(dataset_path=view, output_dir=tmp_path / "out", **options)
 
     result = export(with_every_edit(root))
-    assert result.written == 2 and all(prompt.startswith("fold.") for prompt in result.table["prompt"])
+    assert result.written == 2 and all('"description": "fold."' in prompt for prompt in result.table["prompt"])
     for index, episode in enumerate([0, 2]):
         folder = tmp_path / f"out/in/policy/{index}"
         assert mirrored_numbers(decode_all(folder / "video.mp4")[0][:, :64, :96]) == shown(episode)

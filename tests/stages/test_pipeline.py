@@ -36,4 +36,4 @@ def test_raw_recordings_become_latents_and_samples_by_papermill_alone(tmp_path):
     sample = tmp_path / "samples/lingbot/policy/5"
     assert read_numbers(decode_all(sample / "video.mp4")[0][:, :64, :96]) == kept[0][5:22]
     assert np.load(sample / "action_recorded.npy")[:, 0].tolist() == kept[0][5:21]
-    assert json.loads((sample / "sample_args.json").read_text())["prompt"].startswith("pick.")
+    assert '"description": "pick."' in json.loads((sample / "sample_args.json").read_text())["prompt"]

@@ -140,7 +140,7 @@ def test_a_corrected_task_reaches_samples_and_clips(inputs, tmp_path, encode):
     for export in (samples, clips):
         with pytest.raises(rb.OutputError, match=r"source_metadata was .*overwrite"):
             export()
-    assert samples(overwrite=True).table["prompt"][0].startswith("fold") and clips(overwrite=True)["task"][0] == "fold"
+    assert '"fold."' in samples(overwrite=True).table["prompt"][0] and clips(overwrite=True)["task"][0] == "fold"
 
 
 def test_an_outdated_copy_stays_until_its_successor_is_encoded(tmp_path, encode):
