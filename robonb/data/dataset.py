@@ -22,12 +22,13 @@ from ..core.parameters import Before, Count, Names
 from . import lazy
 from .actions import ActionRules, combining_rules
 from .columns import Features, camera_names
-from .description import Description, Modality, with_info_entries
+from .description import Description, Modality
 from .edits.base import Describe, Edit
 from .edits.column_choices import editable, joint_naming, joint_selection, renaming, scaling
 from .edits.columns import Drop
 from .edits.computed import with_computed_column
 from .edits.cuts import draw_split, pieces_of, without_frames
+from .edits.info import with_info_entries
 from .edits.pixels import frame_mappings
 from .edits.rows import Resample, Shift
 from .edits.tasks import annotate_episodes, made_from_instruction, relabel_episodes
@@ -405,13 +406,15 @@ def with_info(self: "Dataset", **info: Any) -> "Dataset":
     """Set entries of info.json, or replace modality.json.
 
     Args:
-        **info: The entries. `modality` stands for modality.json. None removes an entry.
+        **info: The entries. None removes an entry. `modality` stands for modality.json, in which a joint group
+            may also be a list of its joints' names.
 
     Returns:
         A view of the dataset.
 
     Example:
         >>> ds.with_info(robot_type="so101")
+        >>> ds.with_info(modality={"action": {"arm": ["pan", "lift"], "gripper": {"start": 2, "end": 3}}})
     """
     return edited(self, Describe(with_info_entries(self.description, info)))
 

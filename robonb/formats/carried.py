@@ -17,10 +17,12 @@ from ..core.errors import STALE_METADATA, DamagedError, Note
 from ..core.storage import inside
 from ..data.columns import Feature, dimension_names, is_numeric
 from ..data.dataset import Dataset
+from ..data.description import entry_names
 from ..data.edits.base import Change
 from ..data.edits.columns import Cast
 from ..data.episode import Episode
 from ..data.recording import Origin
+from .masks import MASK_PATH, MaskPlan, plan_masks, with_mask_entries
 
 _DISCARDED = "discarded_episode_indices"
 _EPISODE_NUMBERS = re.compile(r"(.*_)?(episodes|episode_(indices|indexes|ids|idxs|numbers|list))", re.IGNORECASE)
@@ -97,11 +99,17 @@ def _has_wrong_names(feature: Feature) -> bool:
     return is_vector and len(dimension_names(feature)) not in (0, 1, math.prod(feature["shape"]))
 
 # %% ../../nbs/lib/formats/carried.ipynb #7f6bfac1
-def _carried_info(dataset: Dataset, episodes: Sequence[Episode], with_files: bool) -> tuple[dict[str, Any], list[str]]:
+def _keeps_all_frames(dataset: Dataset, episodes: Sequence[Episode]) -> bool:
+    first = dataset.origins[0]
+    return len(episodes) == len(first.recordings) and keeps_its_frames(first, episodes)
+
+
+def _carried_info(
+    dataset: Dataset, episodes: Sequence[Episode], keeps_files: bool, masks: MaskPlan
+) -> tuple[dict[str, Any], list[str]]:
     "The entries that hold for these episodes, and the keys of those that do not."
     first = dataset.origins[0]
-    same_frames = len(episodes) == len(first.recordings) and keeps_its_frames(first, episodes)
-    keeps_files = with_files and same_frames and all(map(_changes_only_facts, episodes))
+    same_frames = _keeps_all_frames(dataset, episodes)
     info: dict[str, Any] = {}
     stale: list[str] = []
     for key, value in dataset.info.items():
@@ -112,7 +120,8 @@ def _carried_info(dataset: Dataset, episodes: Sequence[Episode], with_files: boo
         if not is_stored:  # the user's own, from with_info
             info[key] = value
         elif is_template:
-            if keeps_files and fits_a_file(first.root, value):
+            has_followed = key == MASK_PATH and masks.keys
+            if has_followed or (keeps_files and fits_a_file(first.root, value)):
                 info[key] = value
             else:
                 stale.append(key)
@@ -130,11 +139,17 @@ def _carried_info(dataset: Dataset, episodes: Sequence[Episode], with_files: boo
 # %% ../../nbs/lib/formats/carried.ipynb #f305474f
 def carried_over(dataset: Dataset, episodes: Sequence[Episode], with_files: bool) -> Dataset:
     "The dataset with a description that holds for these episodes of it. A format `with_files` carries other files too."
-    info, stale = _carried_info(dataset, episodes, with_files)
+    masks = plan_masks(dataset, episodes) if with_files else MaskPlan()
+    keeps_files = with_files and _keeps_all_frames(dataset, episodes) and all(map(_changes_only_facts, episodes))
+    info, stale = _carried_info(dataset, episodes, keeps_files, masks)
     notes = [Note(STALE_METADATA, "Entries of info.json that no longer hold are left out", key) for key in stale]
     modality = dataset.modality
-    if modality and "mask_path" in stale:
-        modality = {section: entries for section, entries in modality.items() if section != "mask"}
+    if not keeps_files:
+        notes += masks.notes
+    if modality and (MASK_PATH in stale or (masks.keys and not keeps_files)):
+        modality = with_mask_entries(modality, masks.keys)
+        lost = sorted(entry_names(dataset.modality) - entry_names(modality))
+        notes += [Note(STALE_METADATA, "Entries of modality.json without masks are left out", name) for name in lost]
     features = dict(dataset.features)
     for name, feature in dataset.features.items():
         if _has_wrong_names(feature):

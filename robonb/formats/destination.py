@@ -150,7 +150,8 @@ def default_output(origin: Origin, suffix: str, version: str) -> Path:
     home = origin.root if origin.root.name == origin.name else origin.root.parent  # RLDS lies in a version folder
     if is_mirrored(home):
         home = Path(home.name)
-    return Path(f"{home}_{suffix}", written_format(version).subfolder)
+    format = written_format(version)
+    return home.parent / format.folder_name(f"{home.name}_{suffix}") / format.subfolder
 
 # %% ../../nbs/lib/formats/destination.ipynb #f03d942e
 def _can_rewrite(source: Path, version: str) -> bool:

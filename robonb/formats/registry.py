@@ -32,6 +32,7 @@ class Format:
     is_own_copy: Callable[[Path], bool] = lambda root: False  # whether robonb made it from another dataset
     rewrites_in_place: bool = False
     subfolder: str = ""  # under the dataset's name, where a default output goes
+    folder_name: Callable[[str], str] = str  # the nearest name that its readers take
     everything: Mapping[str, Any] = field(default_factory=dict)  # the options that open all of a dataset
     swapped_colours: Callable[[Any], tuple[str, ...]] = lambda origin: ()  # the encodings that are read as BGR
 
@@ -64,6 +65,7 @@ RLDS = Format(
     checker="robonb.formats.rlds.check:inspect_rlds",
     is_own_copy=lambda root: (root / folders.PROVENANCE).exists(),
     subfolder="1.0.0",
+    folder_name=folders.tfds_name,
     everything={"split": "all"},
     swapped_colours=lambda origin: origin.bgr_in,
 )

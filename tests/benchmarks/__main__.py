@@ -11,6 +11,7 @@ for name in sys.argv[1:] or [
     "append",
     "inspecting",
     "droid",
+    "norm_stats",
     "oxe",
     "port",
     "frames",

@@ -2,7 +2,8 @@
 
 # %% auto #0
 __all__ = ['STANDARD_PATHS', 'INFO', 'MODALITY', 'STATS', 'EPISODES_JSONL', 'EPISODE_STATS', 'EPISODES_FOLDER', 'TASKS_JSONL',
-           'PROVENANCE', 'MODALITY_SECTIONS', 'LABEL_TABLES', 'PathTemplate', 'standard_template', 'is_own_copy']
+           'PROVENANCE', 'MODALITY_SECTIONS', 'LABEL_TABLES', 'PathTemplate', 'standard_template', 'is_own_copy',
+           'is_link_out']
 
 # %% ../../../nbs/lib/formats/lerobot/layout.ipynb #d52471fe
 import functools
@@ -12,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...core.errors import DamagedError
-from ...core.storage import inside, read_json, read_jsonl
+from ...core.storage import inside, is_placeholder, read_json, read_jsonl
 
 STANDARD_PATHS = {  # data, video
     "v2.1": (
@@ -93,3 +94,10 @@ def is_own_copy(root: Path) -> bool:
         in_place = [bool(line.get("in_place")) for line in read_jsonl(root / PROVENANCE)]
         return not any(in_place) and len(in_place) == read_json(root / INFO).get("total_episodes")
     return False
+
+# %% ../../../nbs/lib/formats/lerobot/layout.ipynb #643ff9ff
+def is_link_out(root: Path, path: Path) -> bool:
+    "Whether a file lies outside a dataset whose own files do not."
+    if is_placeholder(path) or (root / INFO).is_symlink():
+        return False
+    return not path.resolve().is_relative_to(root.resolve())

@@ -16,7 +16,7 @@ from ...core.remote import as_given
 from ...data.recording import Origin
 from ...formats.check_codes import Defect, Inspection
 from ...formats.destination import default_output
-from ...formats.registry import output_format
+from ...formats.registry import output_format, written_format
 from ...media.ranges import runs
 from ..pipeline.episode_numbers import spell_range
 
@@ -66,10 +66,11 @@ def plan_repair(found: Inspection, defects: Sequence[Defect]) -> Repair | None:
 
 # %% ../../../nbs/lib/stages/check/fixes.ipynb #7ba0f276
 def _output_path(found: Inspection, origin: Origin, suffix: str, version: str | None) -> Path:
+    version = output_format(version, origin.format)
     if found.view is not None:
         name = re.sub(r"\W+", "_", found.view.name).strip("_")[:60]
-        return Path(f"{name}_view_{suffix}")
-    path = default_output(origin, suffix, output_format(version, origin.format))
+        return Path(written_format(version).folder_name(f"{name}_view_{suffix}"))
+    path = default_output(origin, suffix, version)
     parent = next(folder for folder in path.parents if folder.exists())
     return path if os.access(parent, os.W_OK) else path.relative_to(parent)
 

@@ -19,11 +19,11 @@ import numpy as np
 from ...core.collection import collection
 from ...core.console import progress_bar
 from ...core.context import Context, public
-from ...core.errors import OutputError, ParameterError
+from ...core.errors import ParameterError
 from ...core.parameters import Count, ImageSize, PathParameter, Typed
 from ...core.remote import afresh, below, local_input
 from ...core.settings import cache_folder
-from ...core.storage import PathLike, is_url, local_path, write_json, write_jsonl
+from ...core.storage import PathLike, is_url, local_path, write_jsonl
 from ...data.dataset import Dataset
 from ...data.statistics.columns import describe_batches
 from ...formats.rlds.folders import dataset_name, version_folder
@@ -31,32 +31,34 @@ from ...media.ranges import Array
 from .batches import Batch
 from .filters import non_idle_ranges
 from .loader import DroidLoader
-from .report import NORM_STATS, DroidReport
+from .report import DroidReport
 from .sources import DroidActionSpace, RldsSource, folder_and_sources, sources_of
 from .steps import DroidSteps
+from robonb.stages.norm_stats.file import (
+    NORM_STATS,
+    NormStats,
+    as_stored,
+    model_inputs,
+    require_replaceable,
+    write_norm_stats,
+)
 from ..sources import DatasetParameter
 
 # %% ../../../nbs/lib/stages/droid/prepare.ipynb #87c092c5
 def _model_inputs(loader: DroidLoader, samples: int) -> Iterator[dict[str, Array]]:
+    delta_joints = range(7) if loader.action_space is DroidActionSpace.JOINT_POSITION else ()
     with progress_bar("Statistics", samples, "samples") as advance:
         for start, batch in zip(range(0, samples, loader.batch_size), loader.stream(images=False), strict=False):
             remaining = samples - start
             joints = batch["observation"]["joint_position"][:remaining]
             gripper = batch["observation"]["gripper_position"][:remaining]
-            actions = batch["actions"][:remaining]
-            if loader.action_space is DroidActionSpace.JOINT_POSITION:
-                actions[..., :7] -= joints[:, None]
-            yield {"state": np.hstack([joints, gripper]).T, "actions": actions.reshape(-1, 8).T.astype(np.float32)}
+            yield model_inputs(np.hstack([joints, gripper]), batch["actions"][:remaining], delta_joints)
             advance(len(joints))
 
 
-def norm_stats(loader: DroidLoader, samples: int, scratch: Path) -> dict[str, dict[str, list[float]]]:
+def norm_stats(loader: DroidLoader, samples: int, scratch: Path) -> NormStats:
     "Exact statistics of the first `samples` samples, as openpi stores them."
-    found = describe_batches(_model_inputs(loader, samples), scratch)
-    stored = {}
-    for key, stats in found.items():
-        stored[key] = {name: stats[name].tolist() for name in ("mean", "std", "q01", "q99")}
-    return stored
+    return as_stored(describe_batches(_model_inputs(loader, samples), scratch))
 
 # %% ../../../nbs/lib/stages/droid/prepare.ipynb #8e7f00ee
 def _find_sources(data_dir: Dataset | PathLike, datasets: Any, context: Context) -> tuple[PathLike, list[RldsSource]]:
@@ -186,8 +188,7 @@ def prepare_droid(
         filter_last_n_in_ranges=filter_last_n_in_ranges,
     )
     with collection(output, "droid", sources=roots, shared=True, resumable=False) as files:
-        if (output / NORM_STATS).exists() and not overwrite:
-            raise OutputError(f"{output / NORM_STATS} exists. Set overwrite=True to replace it.")
+        require_replaceable(output, overwrite)
         for at, root in enumerate(roots):
             steps = DroidSteps(root, context, skip_broken)
             if at in dictionaries:
@@ -208,7 +209,7 @@ def prepare_droid(
         )
         samples = min(len(loader), max_frames)
         stats = norm_stats(loader, samples, cache_folder(context.cache_dir))
-        write_json(files.work / NORM_STATS, {"norm_stats": stats})
+        write_norm_stats(files.work, stats)
         batch, speed = _measure_speed(loader)
         files.publish([*dictionaries.values(), NORM_STATS], obsolete=[], outcome={"samples": samples})
     loader.follow_dictionaries(_with_dictionaries(sources, dictionaries, output))

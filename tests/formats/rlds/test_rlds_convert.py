@@ -180,7 +180,7 @@ def test_lerobot_becomes_rlds_with_flags_at_the_new_ends(tmp_path, codec):
         .split_at_gaps()
         .relabel({"pick": "lift"})
     )
-    result = rb.write_dataset(view, tmp_path / "data/My Robot/1.0.0", "rlds")
+    result = rb.write_dataset(view, tmp_path / "data/my_robot/1.0.0", "rlds")
     episodes = [steps for _, steps in tfds_episodes(result.path)]
     numbers = [[1, 2, 3, 4], [7, 8, 9, 10, 11], [1001, 1002, 1003, 1004], [1007, 1008]]
     assert [[step["action"][0] for step in steps] for steps in episodes] == numbers

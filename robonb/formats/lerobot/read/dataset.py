@@ -21,6 +21,7 @@ from ....core.remote import fetch
 from ....core.storage import is_placeholder, reading
 from ....data.columns import BOOKKEEPING, Feature, camera_names, picture_shape, to_numpy
 from ....data.dataset import Dataset, stored_dataset
+from ....data.description import DERIVED_KEYS
 from ....data.recording import Origin, Recording
 from .. import layout
 from .extras import read_discarded, read_modality, read_provenance, read_splits, unread_keys
@@ -52,9 +53,6 @@ from ....media.index import index_video
 from ....media.mp4 import frame_count
 from ....media.ranges import Array
 
-# Keys of info.json that follow from the data, and that a writer works out anew.
-_DERIVED_KEYS = {"codebase_version", "fps", "features", "splits", "data_path", "video_path"}
-_DERIVED_KEYS |= {f"total_{name}" for name in ("episodes", "frames", "tasks", "videos", "chunks")}
 # If one of these changes after opening, the open dataset is out of date.
 _WATCHED = [
     layout.INFO,
@@ -439,7 +437,7 @@ def _make_recordings(origin: LeRobotOrigin) -> list[LeRobotRecording]:
 def open_lerobot(root: Path, context: Context = LOCAL) -> Dataset:
     "The LeRobot dataset in a folder."
     origin = LeRobotOrigin(root)
-    info = {key: value for key, value in origin.info.items() if key not in _DERIVED_KEYS}
+    info = {key: value for key, value in origin.info.items() if key not in DERIVED_KEYS}
     for key in unread_keys(origin.info):
         info[f"unread_{key}"] = origin.info[key]
         info.pop(key, None)

@@ -17,7 +17,10 @@ from ....data.dataset import Dataset
 from ....data.edits.base import Change
 from ....data.episode import Episode, known_rate
 from ....data.numbering import Numbering, label_columns
+from ....data.recording import Origin
+from ...carried import is_intact
 from .survey import SurveyedEpisode
+from ...masks import MaskPlan, plan_masks
 from ...write_result import place_of
 from ....media.encode import frame_rate
 from ....media.index import VideoFormat
@@ -116,6 +119,22 @@ class Plan:
         "The new numbers of the episodes, rows and tasks."
         columns = label_columns(self.dataset.description, self.dataset.origins)
         return Numbering([one.episode for one in self.episodes], [one.labels for one in self.episodes], columns)
+
+    @functools.cached_property
+    def intact_inputs(self) -> set[Origin]:
+        "The inputs whose episodes all keep their numbers and their content."
+        episodes = [one.episode for one in self.episodes]
+        return {origin for origin in self.dataset.origins if is_intact(origin, episodes)}
+
+    @property
+    def is_edited(self) -> bool:
+        "Whether the result is anything but the first input as it is."
+        origin = self.dataset.origins[0]
+        return len(self.episodes) != len(origin.recordings) or origin not in self.intact_inputs
+
+    @functools.cached_property
+    def masks(self) -> MaskPlan:
+        return plan_masks(self.dataset, [one.episode for one in self.episodes])
 
     @functools.cached_property
     def _declared(self) -> set[str]:

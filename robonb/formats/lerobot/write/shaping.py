@@ -20,6 +20,7 @@ from ....data.description import Description
 from ....data.edits.base import Describe, Edit
 from ....data.edits.columns import Rename
 from ....data.episode import Episode, known_rate
+from ...one_action import with_actions_apart
 from ...registry import LEROBOT, format_of
 from ...writer import Keys
 
@@ -93,6 +94,7 @@ def _with_json_facts(dataset: Dataset) -> Dataset:
 def as_lerobot(dataset: Dataset, keys: Keys = (None, None)) -> Dataset:
     "A view that the LeRobot writer can take, with the columns of `keys` joined as the state and the action."
     known_rate(dataset.fps)
+    dataset, keys = with_actions_apart(dataset, keys)
     is_lerobot = [format_of(origin.format) is LEROBOT for origin in dataset.origins]
     if any(is_lerobot):  # in a merge, the others have taken its names and its way of storing cameras
         if not all(is_lerobot):

@@ -27,8 +27,9 @@ from ....data.recording import Origin
 from .append import kept_episodes
 from .card import update_card
 from .execute import Execution
+from .masks import stage_masks
 from .meta import meta_notes, write_meta
-from .other_files import STRAY, OtherFiles, find_other_files, is_edited, rewritten_files
+from .other_files import STRAY, OtherFiles, find_other_files, rewritten_files
 from .plan import Plan, plan_notes, unasked_encodings
 from .scores import write_scores
 from .shaping import as_lerobot, with_video
@@ -86,6 +87,8 @@ def needless_in_place(execution: Execution, others: OtherFiles) -> set[str]:
         needless = {name for name in needless if not name.startswith("meta/")}
     else:
         needless.add(MANIFEST)
+    if not partly_lost:  # a damaged episode keeps its masks too
+        needless |= plan.masks.replaced.get(origin, set())
     return needless | others.scores_of(origin)
 
 # %% ../../../../nbs/lib/formats/lerobot/write/writer.ipynb #957d64cf
@@ -167,13 +170,15 @@ class LeRobotWriter(Writer[SurveyedEpisode, Plan]):
         execution = Execution(plan)
         others = find_other_files(plan)
         _carry_files(others, destination, root)
+        masks = stage_masks(plan.masks, runner)
         execution.run(runner, describe=partial(write_meta, execution, root, self.context.num_workers))
         for name, schemas in others.scores.items():
             write_scores(plan, name, schemas, root)
         link_or_copy((f"{destination}/{name}", f"{root}/{name}") for name in _kept_files(execution))
         move_in(execution.placement.files, root)
+        move_in(masks, root)
         _require_true_copies(others, root)
-        if is_edited(plan) or plan.version != plan.dataset.format:
+        if plan.is_edited or plan.version != plan.dataset.format:
             update_card(root)
         reencoded = [outcome.reencoded_frames for outcome in execution.outcomes]
         return _outcome(execution, others, destination, reencoded)

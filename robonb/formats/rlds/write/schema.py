@@ -14,7 +14,16 @@ import numpy as np
 import tensorflow_datasets as tfds
 
 from ....core.errors import Note, OutputError
-from ....data.columns import BOOKKEEPING, NUMERIC_DTYPES, STATE, Feature, dimension_names, is_numeric, short_name
+from robonb.data.columns import (
+    ACTION,
+    BOOKKEEPING,
+    NUMERIC_DTYPES,
+    STATE,
+    Features,
+    dimension_names,
+    is_numeric,
+    short_name,
+)
 from ....data.dataset import Dataset
 from ....data.edits.columns import Rename
 from ....data.edits.tasks import Annotate
@@ -68,11 +77,14 @@ def tfds_features(fields: Iterable[Field]) -> Any:
     return tfds.features.FeaturesDict(tree | {"steps": tfds.features.Dataset(tree["steps"])})
 
 # %% ../../../../nbs/lib/formats/rlds/write/schema.ipynb #a407926a
-def _is_state_or_action(name: str) -> bool:
+def _is_state_or_action(name: str, features: Features) -> bool:
+    if name.startswith("action.") and ACTION in features:  # trainers take `action`, so its parts can be exact
+        return False
     return name == STATE or name.startswith("action")
 
 
-def _column_field(name: str, feature: Feature, is_label: bool) -> Field:
+def _column_field(name: str, features: Features, is_label: bool) -> Field:
+    feature = features[name]
     path = ("steps", *name.split("."))
     if is_label:
         return Field.of(path, "labels", name, tfds.features.Text())
@@ -80,7 +92,7 @@ def _column_field(name: str, feature: Feature, is_label: bool) -> Field:
         return Field.of(path, "values", name, tfds.features.Text())
     if not is_numeric(feature):
         return Field.of(path, "json", name, tfds.features.Text())
-    is_trained_on = _is_state_or_action(name)
+    is_trained_on = _is_state_or_action(name, features)
     is_scalar = feature["shape"] == [1] and not (is_trained_on or dimension_names(feature))
     tensor = tfds.features.Tensor(
         shape=() if is_scalar else tuple(feature["shape"]),
@@ -146,7 +158,7 @@ def _step_fields(dataset: Dataset, cameras: Mapping[str, Any]) -> Iterator[Field
             path = leaf.path if leaf.name == name else ("steps", *name.split("."))
             yield Field(path, "values", name, leaf.description)
         else:
-            yield _column_field(name, item, name in labels)
+            yield _column_field(name, dataset.features, name in labels)
     for name, feature in cameras.items():
         leaf = leaves.get((True, name))
         path = leaf.path if leaf else ("steps", "observation", *short_name(name).split("."))
@@ -174,7 +186,7 @@ def fields_of(
     "Every leaf of the result. `cameras` holds TFDS's feature for each, and `metadata` that of each episode."
     fields = [*_step_fields(dataset, cameras), *_episode_fields(dataset, metadata)]
     if keep_instruction:  # the task takes this column's name
-        fields.append(replace(_column_field(TASK, dataset.features[TASK], False), path=("steps", OTHER_INSTRUCTION)))
+        fields.append(replace(_column_field(TASK, dataset.features, False), path=("steps", OTHER_INSTRUCTION)))
     return _without_clashes(fields)
 
 # %% ../../../../nbs/lib/formats/rlds/write/schema.ipynb #42a3a442
@@ -211,6 +223,6 @@ def schema_notes(dataset: Dataset, fields: Sequence[Field]) -> list[Note]:
     stored = _stored_leaves(dataset)
     for name, feature in dataset.features.items():
         is_new = (True, dataset[0].stored_name(name)) not in stored
-        if is_new and feature["dtype"] == "float64" and _is_state_or_action(name):
+        if is_new and feature["dtype"] == "float64" and _is_state_or_action(name, dataset.features):
             notes.append(Note("narrowed", "TFDS stores the state and the actions in 32 bits", name))
     return notes
