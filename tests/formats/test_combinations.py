@@ -80,7 +80,9 @@ def test_a_mask_path_goes_whenever_its_masks_do(tmp_path):
     root = rows_only(tmp_path / "in", [4], info={"mask_path": "masks/episode_{episode_index:06d}.npz"})
     (root / "masks").mkdir()
     (root / "masks/episode_000000.npz").write_text("masks")
-    output = rb.convert(root, relabel="fold").output_path
+    kept = rb.convert(root, tmp_path / "kept", relabel="fold").output_path
+    assert "mask_path" in read_meta(kept) and (kept / "masks/episode_000000.npz").read_text() == "masks"
+    output = rb.convert(root, edits=[{"drop_frames": {0: 0}}]).output_path  # this file cannot be cut
     assert "mask_path" not in read_meta(output) and not (output / "masks").exists()
 
 

@@ -175,8 +175,7 @@ class LeRobotWriter(Writer[SurveyedEpisode, Plan]):
         for name, schemas in others.scores.items():
             write_scores(plan, name, schemas, root)
         link_or_copy((f"{destination}/{name}", f"{root}/{name}") for name in _kept_files(execution))
-        move_in(execution.placement.files, root)
-        move_in(masks, root)
+        move_in({**execution.placement.files, **masks}, root)
         _require_true_copies(others, root)
         if plan.is_edited or plan.version != plan.dataset.format:
             update_card(root)
