@@ -73,14 +73,15 @@ class Job:
         with naming_extras(self._entry.extras):
             return or_demo(given, self._entry.name)
 
-    def finish(self, summary: str) -> None:
+    def finish(self, summary: str, brief: str | None = None) -> None:
         """Show a summary at the top of the notebook, and in the terminal under papermill.
 
         Args:
             summary: What the job did. The settings that differ from robonb's defaults are added to it.
+            brief: A shorter text for the notebook, where that shows the details in another form.
         """
-        self._show(f"{summary}\n{self._settings}")
-        announce(self._settings if self._entry.prints_summary else self.summary.text, in_report=False)
+        self._show(f"{brief or summary}\n{self._settings}")
+        announce(self._settings if self._entry.prints_summary else f"{summary}\n{self._settings}", in_report=False)
 
 # %% ../nbs/lib/jobs.ipynb #87eef445
 _REPORT_PARTS = {

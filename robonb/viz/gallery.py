@@ -45,7 +45,7 @@ def _frame_tag(one: Captioned, side: int) -> str:
     image = Picture(_scaled(one.frame, side), photographic=True).tag(f"{border}max-width:100%;display:block;margin:0")
     colour = f"color:{REMOVED_COLOUR};" if one.marked else ""
     caption = f'<div style="{colour}font-size:12px;line-height:1.3;word-wrap:break-word">{as_text(one.caption)}</div>'
-    box = f"display:inline-block;vertical-align:top;width:{side}px;margin:0 {_GAP}px {_GAP}px 0"
+    box = f"display:inline-block;vertical-align:top;width:{100 * side / PAGE_WIDTH:.1f}%;margin:0 0.4% {_GAP}px 0"
     return f'<div style="{box}">{image}{caption}</div>'
 
 
