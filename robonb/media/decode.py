@@ -16,13 +16,13 @@ from typing import Any, cast
 import av
 import numpy as np
 from av.video.codeccontext import VideoCodecContext
-from av.video.reformatter import VideoReformatter
 from numpy.typing import ArrayLike
 
 from ..core.errors import DamagedError
 from ..core.storage import reading
 from .index import COLOUR_FIELDS, VideoIndex
 from .ranges import Array
+from .scale import Scaler
 
 # %% ../../nbs/lib/media/decode.ipynb #18454331
 def packets_needed(index: VideoIndex, frames: Array) -> Array:
@@ -65,7 +65,7 @@ def _take_idle(kind: Hashable) -> Any:
 
 @contextmanager
 def _borrow(kind: Hashable, make: Callable[[], Any]) -> Iterator[Any]:
-    "An idle decoder or converter, or a new one. One that is left in the middle of its work is not kept."
+    "An idle decoder or scaler, or a new one. One that is left in the middle of its work is not kept."
     tool = _take_idle(kind)
     if tool is None:
         tool = make()
@@ -129,14 +129,14 @@ def rgb_frames(
 ) -> Iterator[Array]:
     "Frames that do not descend, as RGB `[H, W, 3]`. With `raw`, the unconverted codes of a depth video, `[H, W, 1]`."
     height, width = size or (index.format.height, index.format.width)
-    with _borrow((index.format, height, width), VideoReformatter) as converter:
+    with _borrow((index.format, height, width), Scaler) as scale:
         for frame in decode(index, frames, threads):
             if raw:  # nearest neighbour: a blend of two depths is a surface that is not there
                 rows = np.arange(height) * frame.height // height
                 columns = np.arange(width) * frame.width // width
                 yield frame.to_ndarray()[np.ix_(rows, columns)][..., None]
             else:
-                yield converter.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
+                yield scale(frame, "rgb24", (height, width)).to_ndarray()
 
 # %% ../../nbs/lib/media/decode.ipynb #fa3bab6d
 def read_frames(

@@ -12,8 +12,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import chain
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from pathlib import Path
 
 import av
@@ -24,6 +23,7 @@ from ..core.errors import DamagedError
 from ..core.stopping import stop_if_asked
 from ..core.storage import file_stamp, reading
 from .bitstream import inspect_keyframe, length_size, stored_headers
+from .mp4 import listed_extradata, packet_table
 from .ranges import Array
 
 # %% ../../nbs/lib/media/index.ipynb #ed73b804
@@ -184,24 +184,41 @@ class _Packets:
     rows: Array  # offset, size, time, duration; is it hidden, a keyframe, a fresh start, seekable
     missing_headers: dict[int, bytes]
     header_changes: list[tuple[int, bytes]]
+    cut_short: int = 0  # how many packets FFmpeg could read only a part of
 
 # %% ../../nbs/lib/media/index.ipynb #c0c5d733
-def _scan(stream: VideoStream, codec: str, extradata: bytes) -> _Packets:
+def _described_headers(path: Path, codec: str) -> dict[int, bytes]:
+    "Each packet's headers by its offset; empty if the file has one description."
+    extradata = listed_extradata(path)
+    if len(extradata) == 1:
+        return {}
+    table = packet_table(path)
+    if not len(table.offsets):
+        raise DamagedError("unreadable-file", path, "the file is fragmented and describes its codec more than once")
+    headers = [stored_headers(codec, one) for one in extradata]
+    return {int(offset): headers[at] for offset, at in zip(table.offsets, table.description, strict=True)}
+
+# %% ../../nbs/lib/media/index.ipynb #17038ff6
+def _scan(path: Path, stream: VideoStream, codec: str, extradata: bytes) -> _Packets:
     "Read every packet, and look into the keyframes."
     rows: list[tuple[int | None, ...]] = []
     prefix = length_size(codec, extradata)
     in_force = stored_headers(codec, extradata)
+    described = _described_headers(path, codec)
+    description = in_force
     missing_headers = {}
     header_changes = [(0, in_force)]
+    cut_short = 0
     assert isinstance(stream.container, av.container.InputContainer)
     for packet in stream.container.demux(stream):
+        cut_short += packet.is_corrupt
         if not packet.size or packet.is_corrupt:  # the end, or a packet that the file cuts short
             continue
         fresh = seekable = key = packet.is_keyframe
         if key and codec != "av1":
             stop_if_asked()
-            if packet.has_sidedata("new_extradata"):
-                in_force = stored_headers(codec, bytes(packet.get_sidedata("new_extradata")))
+            if described and described[packet.pos or 0] != description:
+                in_force = description = described[packet.pos or 0]
             keyframe = inspect_keyframe(codec, memoryview(packet), prefix)
             fresh, seekable = keyframe.fresh_start, keyframe.seekable
             if keyframe.headers:
@@ -212,33 +229,52 @@ def _scan(stream: VideoStream, codec: str, extradata: bytes) -> _Packets:
                 header_changes.append((len(rows), in_force))
         duration = packet.duration or 0
         rows.append((packet.pos, packet.size, packet.pts, duration, packet.is_discard, key, fresh, seekable))
-    return _Packets(np.array(rows, np.int64).reshape(-1, 8), missing_headers, header_changes)
-
-# %% ../../nbs/lib/media/index.ipynb #17038ff6
-def _read_av1_table(stream: VideoStream, file_size: int) -> _Packets | None:
-    "The packets of an AV1 file from its own table, or None if the table is unusual."
-    facts = map(attrgetter("pos", "size", "timestamp", "is_discard", "is_keyframe"), stream.index_entries)
-    table = np.fromiter(chain.from_iterable(facts), np.int64).reshape(-1, 5)
-    offsets, sizes, times, hidden, key = table.T
-    if not len(times) or len(times) != stream.frames or hidden.any() or (offsets + sizes).max() > file_size:
-        return None
-    assert isinstance(stream.container, av.container.InputContainer)
-    stream.container.seek(int(times[-1]), stream=stream)  # the table lacks the last frame's duration
-    tail = [packet for packet in stream.container.demux(stream) if packet.size]
-    if not tail or tail[-1].pts != times[-1] or not sizes.all():
-        stream.container.seek(int(times[0]), stream=stream)
-        return None
-    durations = np.append(np.diff(times), tail[-1].duration or 0)
-    rows = np.stack([offsets, sizes, times, durations, hidden, key, key, key], axis=1)
-    return _Packets(rows, missing_headers={}, header_changes=[(0, b"")])
+    return _Packets(np.array(rows, np.int64).reshape(-1, 8), missing_headers, header_changes, cut_short)
 
 # %% ../../nbs/lib/media/index.ipynb #7fddd1bb
+def _ends_agree(stream: VideoStream, rows: Array) -> bool:
+    "Whether FFmpeg shows the same first and last packet. It does not if an edit list trims the video."
+    container = stream.container
+    assert isinstance(container, av.container.InputContainer)
+    first = next(container.demux(stream))
+    start = first.pts or 0
+    container.seek(int(rows[-1, 2]), stream=stream)
+    tail = [packet for packet in container.demux(stream) if packet.size]
+    container.seek(start, stream=stream)
+    found = [
+        [packet.pos, packet.size, packet.pts, packet.duration, packet.is_discard] for packet in [first, *tail[-1:]]
+    ]
+    return bool(found == rows[[0, -1], :5].tolist())
+
+
+def _read_av1_table(path: Path, stream: VideoStream, file_size: int) -> _Packets | None:
+    "The packets of an AV1 file from its own table, or None if the table is unusual."
+    table = packet_table(path)
+    offsets, sizes, key = table.offsets, table.sizes, table.keyframe
+    if not (table.is_in_order and 0 < len(sizes) == len(table.durations) == stream.frames and key[0]):
+        return None
+    if not sizes.all() or (offsets + sizes).max() > file_size:
+        return None
+    times = np.cumsum(table.durations) - table.durations
+    rows = np.stack([offsets, sizes, times, table.durations, np.zeros_like(key), key, key, key], axis=1)
+    return _Packets(rows, missing_headers={}, header_changes=[(0, b"")]) if _ends_agree(stream, rows) else None
+
+# %% ../../nbs/lib/media/index.ipynb #10aa167d
+def _require_whole(path: Path, stream: VideoStream, packets: _Packets) -> None:
+    "Raise if packets are missing. Those that an edit list hides are not."
+    found, missing = len(packets.rows), packets.cut_short
+    if found < stream.frames:
+        table = packet_table(path)
+        is_missing = (table.offsets + table.sizes > file_stamp(path)[0]) | (table.sizes == 0)
+        missing = max(missing, int(is_missing.sum()))
+    if missing or packets.rows[:, 4].all():
+        cause = f"the file is cut short: it holds {found} of {found + missing} frames"
+        raise DamagedError("truncated-video", path, cause)
+
+
 def _index_of(path: Path, stream: VideoStream, video_format: VideoFormat, packets: _Packets) -> VideoIndex:
     offsets, sizes, ticks, durations = packets.rows.T[:4]
     hidden, keyframe, fresh_start, seekable = packets.rows.T[4:].astype(bool)
-    found, promised = len(sizes), len(stream.index_entries)
-    if found < promised or hidden.all():
-        raise DamagedError("truncated-video", path, f"the file is cut short: it holds {found} of {promised} frames")
     by_time = np.argsort(ticks, kind="stable")
     ranks = np.argsort(by_time)
     shown = by_time[~hidden[by_time]]
@@ -267,15 +303,16 @@ def _index_of(path: Path, stream: VideoStream, video_format: VideoFormat, packet
         duration=times[-1] - times[0] + durations[-1] * seconds_per_tick,
     )
 
-# %% ../../nbs/lib/media/index.ipynb #10aa167d
+# %% ../../nbs/lib/media/index.ipynb #b8b06aa3
 @functools.lru_cache(maxsize=256)
 def _build_index(path: Path, stamp: tuple[int, int]) -> VideoIndex:
     with open_video(path) as stream:
-        with reading(path, av.FFmpegError, IndexError, TypeError):
+        with reading(path, av.FFmpegError, LookupError, TypeError):
             video_format = stream_format(stream)
-            packets = _read_av1_table(stream, stamp[0]) if video_format.codec == "av1" else None
+            packets = _read_av1_table(path, stream, stamp[0]) if video_format.codec == "av1" else None
             if packets is None:
-                packets = _scan(stream, video_format.codec, stream.codec_context.extradata or b"")
+                packets = _scan(path, stream, video_format.codec, stream.codec_context.extradata or b"")
+        _require_whole(path, stream, packets)
         return _index_of(path, stream, video_format, packets)
 
 

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
 
 from .cameras import FrameSource, Size, VideoClip, resize_picture
 from .encode import planes_of
 from .ranges import Array
+from .scale import Scaler
 from .transforms import Resize, Transform
 
 _BATCH = 8
@@ -95,11 +95,11 @@ class Transformed(FrameSource):
         if not self.transform.fits_depth or self.video is None:
             yield from super().native()
             return
-        converter = VideoReformatter()
+        scale = Scaler()
         for frame in self.source.native(threads):
             changed = _transform_planes(self.transform, frame)
             if changed is None:
-                picture = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+                picture = scale(frame, "rgb24").to_ndarray()
                 changed = av.VideoFrame.from_ndarray(next(self._apply(picture[None], None)), "rgb24")
             yield changed
 
@@ -123,10 +123,10 @@ class Resized(Transformed):
         if not (self.blends or (self.video and self.video.holds_codes)):
             yield from FrameSource.native(self)
             return
-        converter = VideoReformatter()
+        scale = Scaler()
         for frame in self.source.native(threads):
             depth = None if self.blends else _transform_planes(Resize(*self.size), frame)
-            yield depth or converter.reformat(frame, height=self.size[0], width=self.size[1], threads=1)
+            yield depth or scale(frame, frame.format.name, self.size)
 
 
 def apply_transform(source: FrameSource, transform: Transform, size: Size) -> FrameSource:

@@ -12,15 +12,16 @@ from pathlib import Path
 
 import av
 import numpy as np
-from av.video.reformatter import Interpolation, VideoReformatter
 
 from ..core.errors import DamagedError
 from .decode import decode, luma_of
 from .index import PacketRun, VideoIndex, index_video
 from .join import packet_bytes
 from .ranges import Array
+from .scale import Scaler
 
-_AVERAGING = Interpolation.AREA | Interpolation.FULL_CHR_H_INT | Interpolation.ACCURATE_RND  # else 2 levels off
+_AREA, _FULL_CHROMA, _ACCURATE_ROUNDING = 0x20, 0x2000, 0x40000  # FFmpeg's flags, which not every PyAV names
+_AVERAGING = _AREA | _FULL_CHROMA | _ACCURATE_ROUNDING  # the area alone is 2 levels off
 _MEAN_LIMIT, _PEAK_LIMIT = 2.5, 45  # grey levels between block means: above coding noise, below a wrong picture
 
 # %% ../../nbs/lib/media/verify.ipynb #c5c49286
@@ -36,12 +37,12 @@ class Fingerprinter:
     "Fingerprints frames as a grid of block means, one for each 8x8 pixels of a `height` x `width` picture."
 
     def __init__(self, height: int, width: int) -> None:
-        self.size = max(2, width // 8), max(2, height // 8)
-        self.converter = VideoReformatter()
+        self.size = max(2, height // 8), max(2, width // 8)
+        self.scale = Scaler(_AVERAGING)
 
     def __call__(self, frame: av.VideoFrame) -> Fingerprint:
         checksum = zlib.crc32(luma_of(frame).tobytes())
-        small = self.converter.reformat(frame, *self.size, "rgb24", interpolation=_AVERAGING, threads=1)
+        small = self.scale(frame, "rgb24", self.size)
         return Fingerprint(checksum, small.to_ndarray()[..., 1].astype(np.int16))
 
 # %% ../../nbs/lib/media/verify.ipynb #7d2ff312

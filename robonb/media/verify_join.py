@@ -4,14 +4,14 @@
 __all__ = ['find_join_fault']
 
 # %% ../../nbs/lib/media/verify_join.ipynb #24ee0961
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from itertools import accumulate, chain, pairwise
 from pathlib import Path
 
 import av
 import numpy as np
+from av.video.stream import VideoStream
 
 from ..core.errors import DamagedError
 from ..core.stopping import stop_if_asked
@@ -20,24 +20,41 @@ from .decode import decode, luma_of
 from .index import PacketRun, open_video
 
 # %% ../../nbs/lib/media/verify_join.ipynb #8c7d85a6
-def _table_fault(path: Path, runs: Sequence[PacketRun], firsts: Sequence[int], fps: Fraction) -> str | None:
-    with open_video(path, probe=False) as stream, reading(path), open(path, "rb", buffering=0) as file:
-        entries = stream.index_entries
-        frame_ticks = 1 / fps / (stream.time_base or 1)
-        if len(entries) != firsts[-1] or stream.duration != firsts[-1] * frame_ticks:
-            return f"it holds {len(entries)} frames for {firsts[-1]}, or they are off the time grid"
-        for (index, packets), first in zip(runs, firsts, strict=False):
-            if not (index.clean[packets.start] and index.closed[packets.stop] and entries[first].is_keyframe):
-                return f"the clip at frame {first} cannot stand alone"
-            for packet, data in index.read([packets[0], packets[-1]]):
-                number = first + packet - packets.start
-                entry = entries[number]
-                is_on_time = entry.timestamp - entries[0].timestamp == number * frame_ticks and not entry.is_discard
-                if not is_on_time or os.pread(file.fileno(), entry.size, entry.pos) != data:
-                    return f"packet {number} differs from the source"
-    return None
+def _packets_at(stream: VideoStream, parts: Iterable[range], fps: Fraction) -> Iterator[av.Packet | None]:
+    "The packets with these numbers from a file that was just opened; None for each that is not at its time."
+    container = stream.container
+    assert isinstance(container, av.container.InputContainer)
+    frame_ticks = 1 / fps / (stream.time_base or 1)
+    start = next(container.demux(stream)).dts or 0
+    for part in parts:
+        stop_if_asked()
+        first_time = start + part.start * frame_ticks
+        container.seek(int(first_time), stream=stream, any_frame=True)
+        packets = container.demux(stream)
+        for number in part:
+            time = start + number * frame_ticks
+            packet = next((one for one in packets if one.dts is not None and one.dts >= time), None)
+            yield packet if packet is not None and packet.dts == time and not packet.is_discard else None
 
 # %% ../../nbs/lib/media/verify_join.ipynb #5986559d
+def _table_fault(path: Path, runs: Sequence[PacketRun], firsts: Sequence[int], fps: Fraction) -> str | None:
+    with open_video(path, probe=False) as stream, reading(path, av.FFmpegError):
+        if stream.frames != firsts[-1] or stream.duration != firsts[-1] / fps / (stream.time_base or 1):
+            return f"it holds {stream.frames} frames for {firsts[-1]}, or they are off the time grid"
+        ends = chain.from_iterable((first, after - 1) for first, after in pairwise(firsts))
+        stored = _packets_at(stream, (range(number, number + 1) for number in ends), fps)
+        for (index, packets), first in zip(runs, firsts, strict=False):
+            if not (index.clean[packets.start] and index.closed[packets.stop]):
+                return f"the clip at frame {first} cannot stand alone"
+            for packet, data in index.read([packets[0], packets[-1]]):
+                found = next(stored)
+                if found is None or bytes(found) != data:
+                    return f"packet {first + packet - packets.start} differs from the source"
+                if packet == packets.start and not found.is_keyframe:
+                    return f"the clip at frame {first} cannot stand alone"
+    return None
+
+# %% ../../nbs/lib/media/verify_join.ipynb #cc4a8328
 def _first_packets(run: PacketRun, keyframe: int, first: int) -> range:
     "The first few packets from a keyframe of a run, numbered as in a file where the run begins at `first`."
     index, packets = run
@@ -49,18 +66,12 @@ def _first_packets(run: PacketRun, keyframe: int, first: int) -> range:
 def _decode_from_file(path: Path, parts: Sequence[range], fps: Fraction) -> Iterator[av.VideoFrame]:
     "Some packets through one decoder, which is opened as any reader opens it."
     with open_video(path) as stream, reading(path, av.FFmpegError):
-        assert isinstance(stream.container, av.container.InputContainer)
-        entries = stream.index_entries
-        wanted = {entries[number].pos for number in chain(*parts)}
+        packets = list(_packets_at(stream, parts, fps))  # all of them first, because a seek resets the decoder
         stream.codec_context.thread_count = 1
-        stream.container.seek(int(parts[0].start / fps / (stream.time_base or 1)), stream=stream)
-        for packet in stream.container.demux(stream):
-            stop_if_asked()
-            if packet.pos in wanted:
-                yield from stream.decode(packet)
-            if packet.pos == entries[parts[-1][-1]].pos:
-                break
-        yield from stream.decode(None)
+        for packet in [*(packet for packet in packets if packet is not None), None]:
+            for frame in stream.decode(packet):
+                frame.time_base = stream.time_base or Fraction(1)  # PyAV 15 leaves it out of the last frames
+                yield frame
 
 # %% ../../nbs/lib/media/verify_join.ipynb #c4c8775b
 def _joint_fault(path: Path, before: PacketRun, after: PacketRun, joint: int, fps: Fraction) -> str | None:

@@ -22,6 +22,7 @@ from robonb.media.encode import convert_frames, planes_of
 from robonb.media.index import VideoFormat, index_video
 from robonb.media.join import join
 from robonb.media.mp4 import describe_track
+from robonb.media.scale import Scaler
 from robonb.media.splice import splice, stands_alone
 
 FPS = Fraction(30)
@@ -137,6 +138,10 @@ def test_clips_that_cannot_share_a_file_are_refused(tmp_path):
     reordered = clip(tmp_path / "b.mp4", range(10), CODECS["mpeg4-b-frames"])
     with pytest.raises(OutputError, match="loses frames where two clips meet at frame 10"):
         join(whole(reordered, clip(tmp_path / "p.mp4", range(10), CODECS["mpeg4"])), tmp_path / "mpeg4.mp4", FPS)
+
+
+@pytest.mark.ffv1
+def test_ffv1_clips_with_other_headers_are_refused(tmp_path):
     options = [{"level": "3", "coder": "0"}, {"level": "3", "coder": "1"}]
     ffv1 = [clip(tmp_path / f"{one['coder']}.mp4", range(5), {"encoder": "ffv1", "options": one}) for one in options]
     assert ffv1[0].pack_kind != ffv1[1].pack_kind
@@ -249,3 +254,11 @@ def test_conversion_neither_darkens_nor_tints(source):
         error = palette_of(frame, matrix, levels) - PALETTE
         assert frame.format.name == pix_fmt and (frame.width, frame.height) == size
         assert np.abs(error.mean((0, 1))).max() < 0.5 and np.abs(error).max() < 3.5, (pix_fmt, matrix, levels, size)
+
+
+@pytest.mark.parametrize("source", YUV)
+def test_rgb_pictures_follow_the_frames_tags(source):
+    for size in [(256, 256), (128, 128)]:
+        picture = Scaler()(painted(*source), "rgb24", size).to_ndarray()
+        middles = (2 * np.arange(8) + 1) * size[0] // 16
+        assert np.abs(picture[np.ix_(middles, middles)] - PALETTE).max() < 4.5
