@@ -19,6 +19,7 @@ from ...media.cameras import FrameSource, Size
 from ...media.encode import convert_frames, encode, frame_rate, planes_of
 from ...media.index import VideoFormat, index_video
 from ...media.ranges import Array
+from ...media.scale import Scaler
 
 # As faithful as x264's defaults, which the reference uses, and far quicker, for somewhat larger files.
 # A fixed quantiser: CRF with a short lookahead shrinks jumpy footage, but costs still scenes up to 1 dB.
@@ -44,7 +45,7 @@ def resize_frame(frame: av.VideoFrame, size: Size, center_crop: bool = False) ->
     if size == (frame.height, frame.width) and not center_crop:
         return frame
     if frame.format.name not in _RESIZED_AS_IS or (center_crop and (frame.width - frame.height) % 4):
-        frame = frame.to_rgb(threads=1)  # a crop by an odd count would cut colour samples in half
+        frame = Scaler()(frame, "rgb24")  # a crop by an odd count would cut colour samples in half
     result = av.VideoFrame(size[1], size[0], frame.format.name)
     result.colorspace, result.color_range = frame.colorspace, frame.color_range
     for source, target in zip(planes_of(frame), planes_of(result), strict=True):
