@@ -5,41 +5,54 @@ __all__ = ['CAMERAS', 'INSTRUCTIONS', 'write_tfds', 'droid_features', 'droid_epi
 
 # %% ../../nbs/lib/demo/droid.ipynb #31658560
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 import simplejpeg
 import tensorflow_datasets as tfds
+from PIL import Image
 
-from ..core.extras import tensorflow
 from .arm import draw_arm, pick_and_place
+from ..formats.rlds.read.records import frame_record
 from ..media.ranges import Array
 
+_FILE_NAMES = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_INDEX}"
 CAMERAS = ("exterior_image_1_left", "exterior_image_2_left", "wrist_image_left")
 INSTRUCTIONS = ("language_instruction", "language_instruction_2", "language_instruction_3")
 
 # %% ../../nbs/lib/demo/droid.ipynb #3836efaa
+def _write_split(template: Any, records: Iterator[bytes], shard_length: int) -> Any:
+    "Write one split's shards, and return TFDS's description of it."
+    files, lengths, total_bytes = [], [], 0
+    while shard := list(islice(records, shard_length)):
+        files.append(Path(template.data_dir, f"shard-{len(files)}"))
+        with files[-1].open("wb") as file:
+            for record in shard:
+                file.writelines(frame_record(record))
+        lengths.append(len(shard))
+        total_bytes += sum(map(len, shard))
+    for number, path in enumerate(files):
+        path.rename(template.sharded_filepath(shard_index=number, num_shards=len(files)))
+    return tfds.core.SplitInfo(template.split, lengths, total_bytes, template)
+
+
 def write_tfds(
-    root: Path,
-    name: str,
-    features: Any,
-    splits: Mapping[str, Iterable[Any]],
-    shard_length: int = 2,
-    file_format: str = "tfrecord",
+    root: Path, name: str, features: Any, splits: Mapping[str, Iterable[Any]], shard_length: int = 2
 ) -> Path:
     "Write the examples of each split into the version folder `root`."
-    tensorflow()
     root.mkdir(parents=True)
     identity = tfds.core.DatasetIdentity(name, tfds.core.Version(root.name), str(root), name)
     info = tfds.core.DatasetInfo(builder=identity, features=features)
-    writer = tfds.core.SequentialWriter(info, shard_length, file_format=file_format)
-    writer.initialize_splits(list(splits))
+    info.set_file_format("tfrecord")
+    written = []
     for split, examples in splits.items():
-        writer.add_examples({split: examples})
-    writer.close_all()
+        template = tfds.core.ShardedFileTemplate(root, _FILE_NAMES, name, split, "tfrecord")
+        written.append(_write_split(template, map(features.serialize_example, examples), shard_length))
+    info.set_splits(tfds.core.SplitDict(written))
+    info.write_to_directory(root)
     return root
 
 # %% ../../nbs/lib/demo/droid.ipynb #1dbd6769
@@ -104,11 +117,12 @@ def _demo_episode(number: int, length: int) -> dict[str, Any]:
     colour, shade = [("red", "#d1372b"), ("blue", "#2b62d1"), ("green", "#2ba84a")][number % 3]
 
     def jpegs(step: int) -> list[bytes]:
-        scene = draw_arm(motion, step, shade)
-        x, y = motion.wrist[step]
-        front = cv2.resize(scene[90:450], (320, 180), interpolation=cv2.INTER_AREA)
-        views = front, cv2.flip(front, 1), cv2.getRectSubPix(scene, (320, 180), (x, y + 40))
-        return [simplejpeg.encode_jpeg(view, 90, colorsubsampling="420") for view in views]
+        scene = Image.fromarray(draw_arm(motion, step, shade))
+        x, y = motion.wrist[step].round().tolist()
+        front = scene.resize((320, 180), Image.Resampling.BOX, box=(0, 90, scene.width, 450))
+        left, top = min(max(x - 160, 0), scene.width - 320), min(max(y - 50, 0), scene.height - 180)
+        views = front, front.transpose(Image.Transpose.FLIP_LEFT_RIGHT), scene.crop((left, top, left + 320, top + 180))
+        return [simplejpeg.encode_jpeg(np.asarray(view), 90, colorsubsampling="420") for view in views]
 
     wordings = f"Put the {colour} block in the tray", f"Move the {colour} cube to the tray", "Tidy the table"
     # Which of the three instruction fields hold text.

@@ -16,6 +16,20 @@ BRIDGE = REAL_DATA / "rlds_bridge_octo/bridge_dataset"
 F = tfds.features
 
 
+def write_with_tensorflow(root, name, features, splits, shard_length=2, file_format="tfrecord"):
+    """Write with TFDS's own writer, so that the reader is tested on files that robonb did not frame."""
+    tensorflow()
+    root.mkdir(parents=True)
+    identity = tfds.core.DatasetIdentity(name, tfds.core.Version(root.name), str(root), name)
+    info = tfds.core.DatasetInfo(builder=identity, features=features)
+    writer = tfds.core.SequentialWriter(info, shard_length, file_format=file_format)
+    writer.initialize_splits(list(splits))
+    for split, examples in splits.items():
+        writer.add_examples({split: examples})
+    writer.close_all()
+    return root
+
+
 def schema_features(folder):
     return F.FeatureConnector.from_json(json.loads((folder / "features.json").read_text()))
 
@@ -48,7 +62,7 @@ def random_rlds(root, features, lengths=(3, 1, 2), seed=0, name="robot", **optio
     random = np.random.default_rng(seed)
     splits = lengths if isinstance(lengths, dict) else {"train": lengths}
     episodes = {split: [random_value(features, random, length) for length in part] for split, part in splits.items()}
-    return write_tfds(root / name / "1.0.0", name, features, episodes, **options)
+    return write_with_tensorflow(root / name / "1.0.0", name, features, episodes, **options)
 
 
 def numbered_rlds(root, lengths=(5, 3, 4), name="robot", encoding="jpeg", task="pick {}", **options):

@@ -13,9 +13,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import cv2
 import numpy as np
 
+from ...core.extras import opencv
 from ...core.storage import diagnose
 from ...formats.rlds.read.images import decode_image
 from ...formats.rlds.read.index import Shard
@@ -149,6 +149,7 @@ def _pad_into(picture: Array, out: Array) -> None:
     rows, columns = inner_area(picture.shape, out.shape[:2])
     out[: rows.start] = out[rows.stop :] = out[rows, : columns.start] = out[rows, columns.stop :] = 0
     inner = out[rows, columns]
+    cv2 = opencv()
     method = cv2.INTER_AREA if 2 * len(inner) < len(picture) else cv2.INTER_LINEAR  # or it would skip pixels
     cv2.resize(picture, inner.shape[1::-1], inner, interpolation=method)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...core.errors import ParameterError
+from ...core.extras import opencv
 from ...core.parallel import parallel_stream
 from ...media.cameras import Size
 from ...media.memory import Recycler
@@ -56,6 +57,7 @@ class Sampler:
 def image_shapes(datasets: Sequence[DroidSteps], image_size: Size | None) -> list[tuple[int, ...]]:
     "The shapes of an exterior image and of a wrist image."
     if image_size:
+        opencv()  # if it is missing, say so before any batch is made
         return [(*image_size, 3)] * 2
     exterior = {leaf.shape for steps in datasets for leaf in steps.cameras[:WRIST]}
     wrist = {steps.cameras[WRIST].shape for steps in datasets}

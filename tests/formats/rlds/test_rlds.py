@@ -57,7 +57,7 @@ def test_every_real_schema_equals_tfds(tmp_path, monkeypatch, part):
             continue
         assert_equals_tfds(root)
         assert rb.show(rb.open_dataset(root)).picture and rb.show(rb.open_dataset(root)[0]).picture
-    assert all(b"zlib" in leaf.description or -1 in leaf.shape for leaf in left_to_tfds)
+    assert all(-1 in leaf.shape for leaf in left_to_tfds)
 
 
 @pytest.fixture(scope="module")

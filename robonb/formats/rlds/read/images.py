@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import av
-import cv2
 import numpy as np
 import simplejpeg
 from PIL import Image
@@ -85,7 +84,15 @@ def _decoder(encoding: str) -> Any:
     return decoder
 
 # %% ../../../../nbs/lib/formats/rlds/read/images.ipynb #199cdeed
-_LUMA, _CHROMA = (219 / 255, 16), (224 / 255, 128 - 128 * 224 / 255)  # a scale and an offset
+_LUMA, _CHROMA = (219, 16 * 255), (224, 128 * 255 - 128 * 224)  # a scale and an offset, both in 255ths
+
+
+def _narrow(source: Array, target: Array, scale: int, offset: int) -> None:
+    values = source.astype(np.uint16)
+    values *= scale
+    values += offset + 127  # so that the division rounds
+    values //= 255
+    target[:] = values
 
 
 def _in_video_levels(frame: av.VideoFrame) -> av.VideoFrame:
@@ -93,7 +100,7 @@ def _in_video_levels(frame: av.VideoFrame) -> av.VideoFrame:
         return frame
     result = av.VideoFrame(frame.width, frame.height, frame.format.name.replace("yuvj", "yuv"))
     for source, target, levels in zip(planes_of(frame), planes_of(result), (_LUMA, _CHROMA, _CHROMA), strict=True):
-        cv2.convertScaleAbs(source, target, *levels)
+        _narrow(source, target, *levels)
     result.color_range = 1
     return result
 
@@ -145,7 +152,7 @@ class RecordImages(FrameSource):
 
     def _picture(self, data: bytes, size: Size | None = None) -> Array:
         picture = resize_picture(decode_image(data, self.leaf), size)
-        return np.asarray(cv2.cvtColor(picture, cv2.COLOR_BGR2RGB)) if self._is_swapped(data) else picture
+        return np.dstack([picture[..., channel] for channel in (2, 1, 0)]) if self._is_swapped(data) else picture
 
     def pictures(self, size: Size | None = None) -> Iterator[Array]:
         "The images, one at a time."

@@ -28,7 +28,7 @@ from ....core.storage import diagnose, file_stamp, raise_if_shortage, reading
 from . import records
 from .records import ByteRange, ReadBytes, RecordError
 from .schema import Leaf, Schema
-from .values import other_values, plain_values
+from .values import other_values, packed_values, plain_values
 from ....media.ranges import Array
 
 Stamp = tuple[int, int]  # a shard's size and modification time
@@ -48,6 +48,8 @@ def _leaf_values(read: ReadBytes, size: int, span: ByteRange, leaf: Leaf) -> Arr
     "The values of a leaf that lies at `span`, in a payload of `size` bytes."
     if leaf.storage == "other":
         return other_values(read, size, leaf)
+    if leaf.storage in ("bytes", "zlib"):
+        return packed_values(read, span, leaf)
     return plain_values(read, span, leaf)
 
 

@@ -21,7 +21,7 @@ from ....core.storage import read_json, reading
 from ....data.columns import BOOKKEEPING, NUMERIC_DTYPES
 from ..folders import FEATURES, INFO
 
-Storage = Literal["float_list", "int64_list", "bytes_list", "image", "other"]
+Storage = Literal["float_list", "int64_list", "bytes_list", "bytes", "zlib", "image", "other"]
 
 # %% ../../../../nbs/lib/formats/rlds/read/schema.ipynb #b87ebf6e
 @dataclass(frozen=True)
@@ -58,7 +58,12 @@ def _storage(feature: Any, dtype: str, shape: tuple[int, ...]) -> Storage:
     if type(feature) not in (kinds.Tensor, kinds.Scalar, kinds.Text, kinds.ClassLabel) or min(shape, default=1) < 1:
         return "other"
     stored = feature.to_json_content()
-    if getattr(stored, "encoding", "") not in ("", "none") or getattr(stored, "optional", False):
+    if getattr(stored, "optional", False):
+        return "other"
+    encoding = getattr(stored, "encoding", "")
+    if encoding in ("bytes", "zlib") and dtype in NUMERIC_DTYPES:
+        return "zlib" if encoding == "zlib" else "bytes"
+    if encoding not in ("", "none"):
         return "other"
     if dtype == "string":
         return "bytes_list"
