@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 # papermill starts its kernel from PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo lab export test test-full test-install lint oracles bench
+.PHONY: install demo lab export test test-full test-install test-trainers lint oracles bench
 
 install: $(INSTALLED)
 
@@ -40,6 +40,9 @@ test-full: $(INSTALLED) oracles
 
 test-install:
 	PYTHON=$(PYTHON) tests/install
+
+test-trainers:
+	tests/trainers/run
 
 oracles:
 	tests/oracle/build .oracles

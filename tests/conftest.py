@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+collect_ignore = ["trainers"]  # tests/trainers/run names them, in the environments that they need
 pytest.register_assert_rewrite("support")
 # Some tests run a script of their own, which needs `support` too.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))

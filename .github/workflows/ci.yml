@@ -19,4 +19,4 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: make install lint export
       - run: test -z "$(git status --porcelain robonb)"
-      - run: make test test-install
+      - run: make test test-install test-trainers
