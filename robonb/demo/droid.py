@@ -26,7 +26,9 @@ INSTRUCTIONS = ("language_instruction", "language_instruction_2", "language_inst
 # %% ../../nbs/lib/demo/droid.ipynb #3836efaa
 def _write_split(template: Any, records: Iterator[bytes], shard_length: int) -> Any:
     "Write one split's shards, and return TFDS's description of it."
-    files, lengths, total_bytes = [], [], 0
+    files: list[Path] = []
+    lengths = []
+    total_bytes = 0
     while shard := list(islice(records, shard_length)):
         files.append(Path(template.data_dir, f"shard-{len(files)}"))
         with files[-1].open("wb") as file:

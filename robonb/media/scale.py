@@ -61,7 +61,7 @@ class Scaler:
 
     def __init__(self, method: str | int = "BILINEAR") -> None:
         self._reformatter = VideoReformatter()
-        self._options = _ONE_THREAD | {"interpolation": method}
+        self._options: dict[str, Any] = _ONE_THREAD | {"interpolation": method}
 
     def __call__(
         self, frame: av.VideoFrame, pix_fmt: str, size: tuple[int, int] | None = None, colours: Colours | None = None

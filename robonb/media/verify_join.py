@@ -20,7 +20,9 @@ from .decode import decode, luma_of
 from .index import PacketRun, open_video
 
 # %% ../../nbs/lib/media/verify_join.ipynb #8c7d85a6
-def _packets_at(stream: VideoStream, parts: Iterable[range], fps: Fraction) -> Iterator[av.Packet | None]:
+def _packets_at(
+    stream: VideoStream, parts: Iterable[range], fps: Fraction
+) -> Iterator["av.Packet[VideoStream] | None"]:
     "The packets with these numbers from a file that was just opened; None for each that is not at its time."
     container = stream.container
     assert isinstance(container, av.container.InputContainer)

@@ -16,9 +16,9 @@ import pytest
 import robonb as rb
 from robonb.demo.droid import droid_demo
 
-source = rb.open_dataset(droid_demo(Path("tfds"), lengths=[30, 20]))
+source = rb.open_dataset(droid_demo(Path("tfds"), lengths=[30, 20]), fps=15)
 rb.prepare_droid("tfds", output_dir="assets", batch_size=4)
-rb.write_dataset(source[[1]].with_info(fps=15), "videos", "v3.0")
+rb.write_dataset(source[[1]], "videos", "v3.0")
 
 exact = np.arange(20) / 7
 view = rb.open_dataset("videos").with_column("exact", lambda episode: exact)
