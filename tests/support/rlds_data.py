@@ -9,6 +9,7 @@ import tensorflow_datasets as tfds
 from robonb.core.extras import tensorflow
 from robonb.demo.droid import droid_episode, droid_features, write_tfds
 from robonb.demo.numbered import paint_number
+from robonb.formats.rlds.read.images import encode_image
 from support.helpers import REAL_DATA
 
 SCHEMAS = REAL_DATA / "rlds_schemas"
@@ -83,7 +84,10 @@ def numbered_rlds(root, lengths=(5, 3, 4), name="robot", encoding="jpeg", task="
         for length in part:
             rows = [
                 {
-                    "observation": {"image": paint_number(1000 * episode + at), "state": np.float32([at, 1])},
+                    "observation": {
+                        "image": encode_image(paint_number(1000 * episode + at), encoding),
+                        "state": np.float32([at, 1]),
+                    },
                     "action": np.float32([1000 * episode + at, 0]),
                     "language_instruction": task.format(episode % 2),
                     **{"is_first": at == 0, "is_last": at == length - 1, "is_terminal": at == length - 1},
