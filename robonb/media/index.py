@@ -189,8 +189,11 @@ class _Packets:
 # %% ../../nbs/lib/media/index.ipynb #c0c5d733
 def _described_headers(path: Path, codec: str) -> dict[int, bytes]:
     "Each packet's headers by its offset; empty if the file has one description."
-    extradata = listed_extradata(path)
-    if len(extradata) == 1:
+    try:
+        extradata = listed_extradata(path)
+    except DamagedError:  # FFmpeg forgives more, and the headers that it found will do
+        return {}
+    if len(extradata) <= 1:
         return {}
     table = packet_table(path)
     if not len(table.offsets):
@@ -249,7 +252,10 @@ def _ends_agree(stream: VideoStream, rows: Array) -> bool:
 
 def _read_av1_table(path: Path, stream: VideoStream, file_size: int) -> _Packets | None:
     "The packets of an AV1 file from its own table, or None if the table is unusual."
-    table = packet_table(path)
+    try:
+        table = packet_table(path)
+    except DamagedError:
+        return None
     offsets, sizes, key = table.offsets, table.sizes, table.keyframe
     if not (table.is_in_order and 0 < len(sizes) == len(table.durations) == stream.frames and key[0]):
         return None

@@ -50,7 +50,9 @@ def _boxes(file: BinaryIO, within: range, path: str) -> Iterator[range]:
 
 
 def _body(file: BinaryIO, within: range, path: str) -> bytes:
-    found = next(_boxes(file, within, path))
+    found = next(_boxes(file, within, path), None)
+    if found is None:
+        raise ValueError(f"the box {path} is missing")
     file.seek(found.start)
     return file.read(len(found))
 

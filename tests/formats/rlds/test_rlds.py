@@ -20,7 +20,7 @@ from robonb.formats.rlds.read import index, values
 
 
 def test_plain_values_equal_tfds_and_come_from_the_index(tmp_path, monkeypatch):
-    monkeypatch.setattr(values, "tensorflow", None)
+    monkeypatch.setattr(values, "tensorflow_on_cpu", None)
     assert_equals_tfds(random_rlds(tmp_path, features_of(PLAIN), [3, 1, 0, 20, 2]))
 
 
