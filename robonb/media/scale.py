@@ -73,6 +73,8 @@ class Scaler:
             frame = _renamed(frame, name.replace("yuvj", "yuv"))
         elif pix_fmt.startswith("yuvj") and not name.startswith("yuvj"):
             return _renamed(self(frame, pix_fmt.replace("yuvj", "yuv"), size, wanted), pix_fmt)
+        if is_yuv(target) and not is_yuv(frame.format):
+            frame.colorspace = wanted.matrix  # it means nothing in RGB, but PyAV 17 learns of BT.2020 in no other way
         height, width = size or (frame.height, frame.width)
         options = self._options | _colour_options(frame, target, wanted)
         result = self._reformatter.reformat(frame, width, height, pix_fmt, **options)
