@@ -49,7 +49,6 @@ def _note_look(service: object, prefix: str) -> None:
 
 # %% ../../nbs/lib/core/remote.ipynb #46b91006
 def _web_file(url: str, cache: Path, force_download: bool) -> Path:
-    import fsspec
 
     folder = cache / "web" / digest(url)
     shown = url.partition("?")[0].rpartition("@")[2]  # a query or a user name may hold a secret
@@ -57,7 +56,9 @@ def _web_file(url: str, cache: Path, force_download: bool) -> Path:
     if held and not force_download and not _needs_a_look(folder, ""):
         return held[0]
     with reaching(shown):
-        system = fsspec.filesystem("http")
+        from fsspec.implementations.http import HTTPFileSystem  # `fsspec.filesystem` would hide that aiohttp is missing
+
+        system = HTTPFileSystem()
         version = None if force_download else system.info(url).get("ETag")
 
     def write(copy: Path) -> None:

@@ -144,7 +144,7 @@ def _scaler_colours(frame: av.VideoFrame, wanted: Colours, pix_fmt: str) -> Colo
     "The colours to ask of FFmpeg's scaler: the nearest to `wanted` that it makes without a tint."
     if not pix_fmt.startswith(("yuv4", "yuvj")):
         return wanted
-    return colours_of(frame) if is_yuv(frame.format) else Colours(wanted.matrix, LIMITED)
+    return colours_of(frame) if is_yuv(frame.format.name) else Colours(wanted.matrix, LIMITED)
 
 
 def convert_frames(

@@ -4,6 +4,7 @@
 __all__ = ['is_yuv', 'colours_of', 'Scaler']
 
 # %% ../../nbs/lib/media/scale.ipynb #6414798b
+import functools
 from typing import Any
 
 import av
@@ -25,8 +26,10 @@ def _one_thread() -> dict[str, Any]:
 _ONE_THREAD = _one_thread()
 
 # %% ../../nbs/lib/media/scale.ipynb #e14964bd
-def is_yuv(pixels: av.VideoFormat) -> bool:
+@functools.cache
+def is_yuv(pix_fmt: str) -> bool:
     "Whether a pixel format has luma and colour planes, and is neither RGB nor grey."
+    pixels = av.VideoFormat(pix_fmt)
     return len(pixels.components) >= 3 and not pixels.is_rgb
 
 
@@ -35,11 +38,11 @@ def colours_of(frame: av.VideoFrame) -> Colours:
     return Colours.from_tags(frame.format.name, frame.colorspace, frame.color_range)
 
 
-def _colour_options(frame: av.VideoFrame, target: av.VideoFormat, wanted: Colours) -> dict[str, Any]:
-    if not is_yuv(frame.format) and not is_yuv(target):
+def _colour_options(frame: av.VideoFrame, pix_fmt: str, wanted: Colours) -> dict[str, Any]:
+    if not is_yuv(frame.format.name) and not is_yuv(pix_fmt):
         return {}
-    old = colours_of(frame) if is_yuv(frame.format) else Colours(wanted.matrix, FULL)
-    new = wanted if is_yuv(target) else Colours(_RGB if target.is_rgb else old.matrix, FULL)
+    old = colours_of(frame) if is_yuv(frame.format.name) else Colours(wanted.matrix, FULL)
+    new = wanted if is_yuv(pix_fmt) else Colours(old.matrix if pix_fmt.startswith("gray") else _RGB, FULL)
     return {
         "src_colorspace": old.matrix,
         "src_color_range": old.levels,
@@ -67,17 +70,17 @@ class Scaler:
         self, frame: av.VideoFrame, pix_fmt: str, size: tuple[int, int] | None = None, colours: Colours | None = None
     ) -> av.VideoFrame:
         "The frame in `pix_fmt`, at a height and width. A YUV result has these `colours`, or else the frame's own."
-        name, target = frame.format.name, av.VideoFormat(pix_fmt)
+        name = frame.format.name
         wanted = colours or colours_of(frame)
         if name.startswith("yuvj") and pix_fmt.startswith("yuv4"):
             frame = _renamed(frame, name.replace("yuvj", "yuv"))
         elif pix_fmt.startswith("yuvj") and not name.startswith("yuvj"):
             return _renamed(self(frame, pix_fmt.replace("yuvj", "yuv"), size, wanted), pix_fmt)
-        if is_yuv(target) and not is_yuv(frame.format):
+        if is_yuv(pix_fmt) and not is_yuv(frame.format.name):
             frame.colorspace = wanted.matrix  # it means nothing in RGB, but PyAV 17 learns of BT.2020 in no other way
         height, width = size or (frame.height, frame.width)
-        options = self._options | _colour_options(frame, target, wanted)
+        options = self._options | _colour_options(frame, pix_fmt, wanted)
         result = self._reformatter.reformat(frame, width, height, pix_fmt, **options)
-        if result is not frame and is_yuv(target):
+        if result is not frame and is_yuv(pix_fmt):
             result.colorspace, result.color_range = wanted.matrix, wanted.levels
         return result
