@@ -20,7 +20,7 @@ from robonb.formats.rlds.read import index, values
 
 
 def test_plain_values_equal_tfds_and_come_from_the_index(tmp_path, monkeypatch):
-    monkeypatch.setattr(values, "tensorflow", None)
+    monkeypatch.setattr(values, "tensorflow_on_cpu", None)
     assert_equals_tfds(random_rlds(tmp_path, features_of(PLAIN), [3, 1, 0, 20, 2]))
 
 
@@ -57,7 +57,7 @@ def test_every_real_schema_equals_tfds(tmp_path, monkeypatch, part):
             continue
         assert_equals_tfds(root)
         assert rb.show(rb.open_dataset(root)).picture and rb.show(rb.open_dataset(root)[0]).picture
-    assert all(b"zlib" in leaf.description or -1 in leaf.shape for leaf in left_to_tfds)
+    assert all(-1 in leaf.shape for leaf in left_to_tfds)
 
 
 @pytest.fixture(scope="module")
