@@ -30,6 +30,7 @@ _EXPORTS = {
     "stages.loading.frames": ["FrameDataset"],
     "stages.latents.dataset": ["SegmentDataset", "collate_segments"],
     "stages.latents.encode": ["encode_latents"],
+    "stages.loading.loader": ["Loader"],
     "stages.oxe.export": ["export_oxe"],
     "stages.profile": ["profile"],
     "stages.samples.evaluate": ["eval_samples"],
@@ -78,6 +79,7 @@ if TYPE_CHECKING:
     from .stages.latents.dataset import SegmentDataset as SegmentDataset
     from .stages.latents.dataset import collate_segments as collate_segments
     from .stages.latents.encode import encode_latents as encode_latents
+    from .stages.loading.loader import Loader as Loader
     from .stages.oxe.export import export_oxe as export_oxe
     from .stages.profile import profile as profile
     from .stages.samples.evaluate import eval_samples as eval_samples

@@ -4,8 +4,7 @@
 __all__ = ['DroidLoader']
 
 # %% ../../../nbs/lib/stages/droid/loader.ipynb #06954bc0
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from itertools import count
+from collections.abc import Generator, Iterable
 from typing import Any
 
 import numpy as np
@@ -19,12 +18,13 @@ from ...core.remote import local_input
 from ...core.settings import default_workers
 from ...data.dataset import Dataset
 from ...media.pixel_options import MAX_SIDE
-from .batches import Batch
 from .filters import Coverage, KeptSteps, read_filter_dict
-from .order import StepOrder, mixture
+from .order import StepOrder
 from .sources import DroidActionSpace, RldsSource, folder_and_sources, sources_of
 from .steps import DroidSteps
-from .stream import BatchMaker, Draws, image_shapes
+from .stream import BatchMaker, image_shapes
+from ..loading.order import Draws
+from ..loading.stream import Batch, BatchStream
 from ..sources import DatasetParameter
 
 # %% ../../../nbs/lib/stages/droid/loader.ipynb #803e8dcf
@@ -50,16 +50,7 @@ def _thread_count(num_parallel_calls: int, num_parallel_reads: int) -> int:
     return max(num_parallel_calls, num_parallel_reads)
 
 # %% ../../../nbs/lib/stages/droid/loader.ipynb #3bd783e3
-def _draws_of_one_pass(lengths: Sequence[int], batch_size: int) -> Iterator[Draws]:
-    "For each batch: the dataset of each sample, and its position in that dataset."
-    firsts = np.cumsum([0, *lengths])
-    for start in range(0, firsts[-1], batch_size):
-        numbers = np.arange(start, min(start + batch_size, firsts[-1]))
-        sources = np.searchsorted(firsts, numbers, side="right") - 1
-        yield sources, numbers - firsts[sources]
-
-# %% ../../../nbs/lib/stages/droid/loader.ipynb #cdc859d0
-class DroidLoader:
+class DroidLoader(BatchStream):
     """An endless stream of DROID batches, in the form that openpi trains on.
 
     Iterate over it to get batches. A new iteration goes on after the last batch that was taken. A batch is a
@@ -116,19 +107,13 @@ class DroidLoader:
         """
         if isinstance(data_dir, Dataset):
             data_dir, datasets = folder_and_sources(data_dir, datasets)
-        self._arguments = {name: value for name, value in locals().items() if name != "self"}
+        self._arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         if not 0 <= rank < world_size or seed < 0 or max(image_size or [0]) > MAX_SIDE:
             raise ParameterError(f"rank must be below world_size, seed from 0 up, and image_size at most {MAX_SIDE}.")
-        self.batch_size = batch_size
         self.action_chunk_size = action_chunk_size
         self.image_size = image_size
         self.sources = sources_of(datasets)
         self.action_space = DroidActionSpace.of(action_space)
-        weights = np.array([source.weight for source in self.sources], np.float64)
-        self.weights = weights / weights.sum()
-        self.position = 0  # in samples
-        self._resumed_at = 0
-        self._is_read_ahead = False  # by torch or tf.data
 
         self.steps: list[DroidSteps] = []
         self.kept: list[KeptSteps] = []
@@ -157,92 +142,21 @@ class DroidLoader:
         # Saved states hold this digest, so what goes into it must not change.
         step_counts = [kept.per_episode.tobytes() for kept in self.kept]
         shuffling = (seed, shuffle_buffer_size) if shuffle else False
-        self._stream_digest = digest(step_counts, self.weights.tolist(), shuffling, world_size)
-
-    def __len__(self) -> int:
-        "The samples, not the batches, in one pass of this rank over the kept steps."
-        return sum(map(len, self._orders))
+        weights = np.array([source.weight for source in self.sources], np.float64)
+        identity = digest(step_counts, (weights / weights.sum()).tolist(), shuffling, world_size)
+        super().__init__(self._orders, weights, batch_size, identity)
 
     def __repr__(self) -> str:
         names = " + ".join(source.name for source in self.sources)
         return f"<DroidLoader {names}: {len(self):,} samples in batches of {self.batch_size}>"
 
-    def __iter__(self) -> Iterator[Batch]:
-        position = self.position
-        for batch in self.stream(position):
-            position += self.batch_size
-            self.position = position
-            yield batch
+    def _batches(self, draws: Iterable[Draws], images: bool, every: int = 1) -> Generator[Batch, None, None]:
+        return self._maker.batches(draws, self.batch_size, images)
 
     @property
     def coverage(self) -> list[Coverage]:
         "For each dataset, how many episodes and steps its filters keep and leave out, over all ranks."
         return [kept.coverage for kept in self.kept]
-
-    def stream(self, position: int = 0, every: int = 1, images: bool = True) -> Generator[Batch, None, None]:
-        """Read the endless stream from any position, without moving the loader.
-
-        Args:
-            position: Where to start, counted in samples.
-            every: Take only one in this many batches.
-            images: Whether to decode the pictures. Without them, batches come much faster.
-
-        Returns:
-            A generator of batches that never ends.
-
-        Example:
-            >>> next(loader.stream(images=False))
-        """
-        starts = count(position, every * self.batch_size)
-        draws = (mixture(self.weights, start, self.batch_size) for start in starts)
-        return self._maker.batches(draws, self.batch_size, images)
-
-    def one_pass(self, images: bool = True) -> Generator[Batch, None, None]:
-        """Read each of this rank's kept steps once, one dataset after the other, without moving the loader.
-
-        Args:
-            images: Whether to decode the pictures.
-
-        Returns:
-            A generator of batches. The last batch may be short.
-
-        Example:
-            >>> sum(len(batch["actions"]) for batch in loader.one_pass(images=False))
-        """
-        draws = _draws_of_one_pass([len(order) for order in self._orders], self.batch_size)
-        return self._maker.batches(draws, self.batch_size, images)
-
-    def state_dict(self, batches_used: int | None = None) -> dict[str, Any]:
-        """Say where the loader is, to save with a checkpoint.
-
-        Args:
-            batches_used: How many batches the trainer has taken from `to_torch()` or `to_tf()`. Those two read
-                ahead, so with them it is required.
-
-        Returns:
-            A small dictionary that can be stored as JSON. One rank's state serves all ranks.
-
-        Example:
-            >>> state = loader.state_dict()
-        """
-        if batches_used is None and self._is_read_ahead:
-            raise ParameterError("torch and tf.data read ahead of the trainer: give state_dict(batches_used=...).")
-        position = self.position if batches_used is None else self._resumed_at + batches_used * self.batch_size
-        return {"position": position, "stream": self._stream_digest}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next iteration go on where a state was saved.
-
-        Args:
-            state: What `state_dict` gave, on any rank of a loader with the same datasets, filters, shuffle, seed
-                and `world_size`.
-
-        Example:
-            >>> loader.load_state_dict(state)
-        """
-        if state.get("stream") != self._stream_digest:
-            raise ParameterError("That state is of another seed, world_size, shuffle, mixture or filter.")
-        self.position = self._resumed_at = int(state["position"])
 
     def to_torch(self) -> Any:
         """Wrap the loader for torch.
@@ -254,10 +168,10 @@ class DroidLoader:
             >>> torch.utils.data.DataLoader(loader.to_torch(), batch_size=None)
         """
         with naming_extras():
-            from robonb.stages.droid.to_torch import DroidBatches
+            from robonb.stages.loading.to_torch import TorchBatches
 
         self._start_reading_ahead()
-        return DroidBatches(self)
+        return TorchBatches(self)
 
     def to_tf(self) -> Any:
         """Wrap the loader for TensorFlow.
@@ -283,10 +197,6 @@ class DroidLoader:
             >>> loader.follow_dictionaries([rb.RldsSource("droid", filter_dict_path="moved/ranges.json")])
         """
         self.sources = sources
-
-    def _start_reading_ahead(self) -> None:
-        self._is_read_ahead = True
-        self._resumed_at = self.position
 
     def __getstate__(self) -> dict[str, Any]:
         return self._arguments | {

@@ -28,12 +28,12 @@ from ...data.dataset import Dataset
 from ...data.statistics.columns import describe_batches
 from ...formats.rlds.folders import dataset_name, version_folder
 from ...media.ranges import Array
-from .batches import Batch
 from .filters import non_idle_ranges
 from .loader import DroidLoader
 from .report import NORM_STATS, DroidReport
 from .sources import DroidActionSpace, RldsSource, folder_and_sources, sources_of
 from .steps import DroidSteps
+from ..loading.stream import Batch
 from ..sources import DatasetParameter
 
 # %% ../../../nbs/lib/stages/droid/prepare.ipynb #87c092c5

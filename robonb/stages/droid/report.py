@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 from ...core.errors import counted
 from ...core.storage import is_url
-from .batches import Batch
 from .filters import KeptSteps, LeftOut
 from .loader import DroidLoader
+from ..loading.stream import Batch
 
 if TYPE_CHECKING:
     import pandas as pd

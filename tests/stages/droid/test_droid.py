@@ -24,7 +24,7 @@ from robonb.demo.droid import droid_demo
 from robonb.demo.numbered import read_numbers
 from robonb.stages.droid import batches
 from robonb.stages.droid.filters import non_idle_ranges
-from robonb.stages.droid.order import mixture
+from robonb.stages.loading.order import mixture
 
 LENGTHS = [20, 5, 30, 12, 1, 18]
 OUTCOMES = ["success", "success", "failure", "success", "success", "success"]

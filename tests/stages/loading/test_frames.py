@@ -1,4 +1,5 @@
 import pickle
+from itertools import islice
 
 import numpy as np
 import psutil
@@ -116,13 +117,13 @@ def test_a_mixture_of_datasets_shares_its_spare_memory(tmp_path):
 
 
 def test_files_and_memory_are_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr("robonb.stages.loading.frames.KEPT_BYTES", 2000)
+    monkeypatch.setattr("robonb.stages.loading.rows.KEPT_BYTES", 2000)
     frames = rb.FrameDataset(numbered_dataset(tmp_path / "in", [3] * 40), size=(32, 48))
     frames[0]  # from now on the thread keeps its last table open
     before = psutil.Process().num_fds()
     assert all(item[CAMERA].shape == (3, 32, 48) and 0.5 < item[CAMERA].max() <= 1 for item in frames)
     assert not open_files_in(tmp_path / "in/videos") and len(open_files_in(tmp_path)) <= 1  # the last table
-    assert psutil.Process().num_fds() <= before and len(frames._loaded) < 10
+    assert psutil.Process().num_fds() <= before and len(frames._rows._loaded) < 10
     assert pickle.loads(pickle.dumps(frames))[7]["action"][0] == 2001
 
 
@@ -137,6 +138,45 @@ def test_depth_is_float_in_its_stored_unit(tmp_path):
 def test_bad_deltas_are_refused(tmp_path, deltas, message):
     with pytest.raises(rb.ParameterError, match=message):
         rb.FrameDataset(numbered_dataset(tmp_path / "in"), deltas)
+
+
+@pytest.mark.parametrize("options", [{}, {"cache": True}, {"shuffle_buffer_size": 40}], ids=str)
+@pytest.mark.parametrize(
+    ("workers", "start"), [(0, None), (2, "fork"), pytest.param(2, "spawn", marks=pytest.mark.full)]
+)
+def test_a_loaders_torch_batches_are_the_collated_items(tmp_path, options, workers, start):
+    root, deltas = numbered_dataset(tmp_path / "in", [50, 45]), {"action": [0, 1 / 30], "top": [-1 / 30, 0]}
+    loader, frames = (
+        rb.Loader(root, 10, size=32, delta_timestamps=deltas, **options),
+        rb.FrameDataset(root, deltas, size=32),
+    )
+    expected = [batch["index"].tolist() for batch in islice(loader.stream(images=False), 13)]
+    next(iter(loader))
+    batches = torch.utils.data.DataLoader(loader.to_torch(), None, num_workers=workers, multiprocessing_context=start)
+    for batch, indexes in zip(islice(batches, 12), expected[1:], strict=True):
+        collated = torch.utils.data.default_collate([frames[index] for index in indexes])
+        assert batch.pop("task") == collated.pop("task")
+        torch.testing.assert_close(batch, collated, rtol=0, atol=0)
+    assert loader.state_dict(batches_used=12)["position"] == 130
+
+
+def test_cached_items_are_the_decoded_ones_and_transforms_are_not_cached(tmp_path):
+    root, deltas = numbered_dataset(tmp_path / "in"), {"top": [0, 1 / 30]}
+    plain = rb.FrameDataset(root, deltas, size=40)
+    cached = rb.FrameDataset(root, deltas, size=40, cache=True, image_transforms=lambda pictures: pictures.neg_())
+    for ours, theirs in zip([*cached, *pickle.loads(pickle.dumps(plain))], [*plain, *plain], strict=True):
+        assert torch.equal(ours[CAMERA].abs(), theirs[CAMERA])
+    assert cached[3][CAMERA].max() <= 0 and cached[3][CAMERA].max() <= 0 and cached[3][CAMERA].min() < -0.5
+
+
+def test_it_describes_itself_as_lerobots_dataset_does(tmp_path):
+    view = rb.open_dataset(numbered_dataset(tmp_path / "in")).annotate({"discarded": {0: True}})
+    frames = rb.FrameDataset(view, size=(32, 48))
+    assert (frames.fps, frames.num_frames, frames.num_episodes, frames.meta.camera_keys) == (30, 36, 2, [CAMERA])
+    assert frames.features[CAMERA]["shape"] == (32, 48, 3) and view.features[CAMERA]["shape"][0] == 64
+    assert frames.episode_data_index["to"].tolist() == frames.meta.episodes["dataset_to_index"] == [20, 36]
+    actions = np.stack([item["action"] for item in frames])
+    np.testing.assert_allclose(frames.stats["action"]["mean"], actions.mean(axis=0), rtol=1e-6)
 
 
 @pytest.mark.full
