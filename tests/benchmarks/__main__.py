@@ -15,6 +15,8 @@ for name in sys.argv[1:] or [
     "oxe",
     "port",
     "frames",
+    "loader",
+    "loader_rlds",
     "latents",
     "samples",
     "scale",

@@ -73,9 +73,11 @@ def ours(side, root, cameras):
 
         torch.set_num_threads(1)
         frames = rb.FrameDataset(root, cache=True, return_uint8=True, **SETTINGS)
+        drain(islice(torch.utils.data.DataLoader(frames, BATCH, shuffle=True), 8))
         spent = timed_here(lambda: drain(torch.utils.data.DataLoader(frames, BATCH, shuffle=True)))
     else:
         loader = rb.Loader(root, BATCH, cache=True, **SETTINGS)
+        drain(islice(loader, 8))  # as on lerobot's side, the first batches are not timed
         if side == "cold":
             drop_from_page_cache()
         spent = timed_here(lambda: drain(loader.one_pass()))

@@ -19,7 +19,7 @@ from ...data.columns import BOOKKEEPING, with_picture_size
 from ...media.cameras import FrameSource, Size
 from ...media.ranges import Array
 from .cache import PictureCache, fill_caches
-from .pictures import training_cameras
+from .pictures import training_cameras, training_pictures
 from .rows import LoadedEpisode, TrainingRows, frames_at
 from .to_torch import picture_tensor
 
@@ -177,7 +177,12 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
             with located(loaded.episode.episode_index, name):
                 video = self._open_video(source, frames, open_videos[name]) if index == next_index else None
                 still_open[name] = video
-                pictures[name] = video.read(frames) if video else source.take(np.array(frames)).read(self.size)
+                if video:
+                    pictures[name] = video.read(frames)
+                elif loaded.is_jpeg(name):
+                    pictures[name] = np.stack(list(training_pictures(loaded, name, np.array(frames), self.size)))
+                else:
+                    pictures[name] = source.take(np.array(frames)).read(self.size)
         if index + 1 < self._rows.starts[position + 1]:
             _open_videos[self] = index + 1, still_open
         return pictures

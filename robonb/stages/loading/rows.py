@@ -80,12 +80,18 @@ class LoadedEpisode:
     columns: dict[str, Array]
     cache: Path
     _cameras: dict[str, FrameSource] = field(default_factory=dict)
+    _encodings: dict[str, str | None] = field(default_factory=dict)
 
     def camera(self, name: str) -> FrameSource:
         if name not in self._cameras:
             with located(self.episode.episode_index, name):
                 self._cameras[name] = self.episode.camera(name).ready(self.cache)
         return self._cameras[name]
+
+    def is_jpeg(self, name: str) -> bool:
+        if name not in self._encodings:
+            self._encodings[name] = self.camera(name).encoding
+        return self._encodings[name] == "jpeg"
 
     @property
     def size(self) -> int:

@@ -169,6 +169,18 @@ def test_cached_items_are_the_decoded_ones_and_transforms_are_not_cached(tmp_pat
     assert cached[3][CAMERA].max() <= 0 and cached[3][CAMERA].max() <= 0 and cached[3][CAMERA].min() < -0.5
 
 
+@pytest.mark.parametrize("size", [(48, 80), (20, 30), (64, 96)])
+def test_resized_jpegs_are_the_same_in_every_way(tmp_path, size):
+    dataset = rb.open_dataset(numbered_rlds(tmp_path), fps=10)
+    [camera] = dataset.cameras
+    plain, cached = (rb.FrameDataset(dataset, size=size, return_uint8=True, cache=cache) for cache in (False, True))
+    [batch] = rb.Loader(dataset, 20, size=size, shuffle_buffer_size=5).one_pass()
+    stored = np.concatenate([episode.frames(camera, size=size) for episode in dataset]).astype(float)
+    for picture, index in zip(batch[camera], batch["index"], strict=True):
+        assert all(np.array_equal(picture, frames[index][camera].permute(1, 2, 0)) for frames in (plain, cached))
+        assert np.abs(picture - stored[index]).mean() < 8
+
+
 def test_it_describes_itself_as_lerobots_dataset_does(tmp_path):
     view = rb.open_dataset(numbered_dataset(tmp_path / "in")).annotate({"discarded": {0: True}})
     frames = rb.FrameDataset(view, size=(32, 48))
