@@ -30,6 +30,7 @@ _EXPORTS = {
     "stages.loading.frames": ["FrameDataset"],
     "stages.latents.dataset": ["SegmentDataset", "collate_segments"],
     "stages.latents.encode": ["encode_latents"],
+    "stages.loading.loader": ["Loader"],
     "stages.norm_stats.job": ["norm_stats"],
     "stages.oxe.export": ["export_oxe"],
     "stages.profile": ["profile"],
@@ -79,6 +80,7 @@ if TYPE_CHECKING:
     from .stages.latents.dataset import SegmentDataset as SegmentDataset
     from .stages.latents.dataset import collate_segments as collate_segments
     from .stages.latents.encode import encode_latents as encode_latents
+    from .stages.loading.loader import Loader as Loader
     from .stages.norm_stats.job import norm_stats as norm_stats
     from .stages.oxe.export import export_oxe as export_oxe
     from .stages.profile import profile as profile
