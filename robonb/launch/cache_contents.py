@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..core.cache import remove_abandoned
 from ..core.errors import refuse_unknown
 from ..core.mirror import bytes_text
 from ..core.storage import MIRRORS
@@ -48,6 +49,8 @@ def _bytes_under(folder: Path) -> int:
 def cache_entries(cache: Path, kinds: Sequence[str] = ()) -> list[CacheEntry]:
     "What robonb keeps in a cache folder, of some kinds or of all."
     refuse_unknown(kinds, KINDS, "kind")
+    for temporary in ("pictures_of_one_run", "from_episodes"):  # those of a live process go when it ends
+        remove_abandoned(cache / temporary)
     entries = []
     for kind in kinds or KINDS:
         for path in sorted((cache / KINDS[kind][0]).glob("*/")):

@@ -19,7 +19,7 @@ from .pictures import TrainingCamera
 from .rows import LoadedEpisode, TrainingRows
 
 SHORT_RUN = 32  # frames
-MOST_DECODERS = 256  # each keeps a file open
+MOST_DECODERS = 256  # for a whole loader, since each keeps a file open
 _DECODER_FRAMES = 10  # an open decoder takes about as much memory as this many stored frames
 
 # %% ../../../nbs/lib/stages/loading/buffer.ipynb #6e0a9eba
@@ -32,8 +32,11 @@ class BufferPlan:
     wait: int  # the most samples for which a frame waits
 
 
-def plan_buffer(rows: TrainingRows, cameras: Sequence[TrainingCamera], buffer_size: int, share: int) -> BufferPlan:
-    "The plan for a buffer of so many frames, on a rank that takes `share` frames of each epoch."
+def plan_buffer(
+    rows: TrainingRows, cameras: Sequence[TrainingCamera], buffer_size: int, weight: float, world_size: int
+) -> BufferPlan:
+    "The plan for a dataset that gets a share `weight` of a loader's buffer and of its decoders."
+    buffer_size = max(1, round(weight * buffer_size))
     spacing, decoder_bytes = 1, 0.0
     for camera in cameras:
         if video := rows.episode(0).camera(camera.name).video:
@@ -44,7 +47,9 @@ def plan_buffer(rows: TrainingRows, cameras: Sequence[TrainingCamera], buffer_si
         return BufferPlan(run_length=SHORT_RUN, lanes=1, wait=buffer_size)
     run_length = max(2 * SHORT_RUN, 2 * spacing)
     affordable = 0.75 * buffer_size * sum(camera.picture_bytes for camera in cameras) / decoder_bytes
-    lanes = min(affordable, buffer_size / 4, MOST_DECODERS / len(cameras), 2 * share / run_length)
+    lanes = min(
+        affordable, buffer_size / 4, weight * MOST_DECODERS / len(cameras), 2 * len(rows) / world_size / run_length
+    )
     return BufferPlan(run_length, lanes=max(1, int(lanes)), wait=max(1, buffer_size // 2))
 
 # %% ../../../nbs/lib/stages/loading/buffer.ipynb #19d5155c

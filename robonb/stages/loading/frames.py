@@ -152,7 +152,10 @@ class FrameDataset(torch.utils.data.Dataset[dict[str, Any]]):
             item[f"{key}_is_pad"] = torch.from_numpy(is_pad)
         for name, values in loaded.columns.items():
             value = values[rows.get(name, frame)]
-            item[name] = value if values.dtype == object else torch.from_numpy(np.array(value))
+            if values.dtype != object:
+                item[name] = torch.from_numpy(np.array(value))
+            else:
+                item[name] = value.tolist() if name in rows else value
         frames = {name: rows[name].tolist() if name in rows else [frame] for name in self.meta.camera_keys}
         if self._cache:
             pictures = {name: self._cache.read(position, name, own) for name, own in frames.items()}

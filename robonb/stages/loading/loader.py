@@ -46,6 +46,17 @@ def _require_sound_options(rank: int, world_size: int, seed: int, cache: bool, s
         raise ParameterError("Give cache or shuffle_buffer_size, not both: a cache is shuffled as a whole.")
 
 # %% ../../../nbs/lib/stages/loading/loader.ipynb #70c3d75b
+def _stream_facts(ingredient: Ingredient) -> tuple[object, ...]:
+    "What decides a dataset's stream. Saved states hold a digest of this, so it must not change."
+    episodes = []
+    for episode in ingredient.rows.dataset:
+        origin = episode.recording.origin
+        source = None if origin.is_temporary else origin.fingerprint
+        episodes.append((source, episode.episode_index, len(episode), int(episode.rows[0]), int(episode.rows[-1])))
+    plan = ingredient.order.plan
+    return episodes, astuple(plan) if plan else None
+
+# %% ../../../nbs/lib/stages/loading/loader.ipynb #6f87bc54
 class Loader(BatchStream):
     """An endless stream of shuffled batches from datasets of any format.
 
@@ -106,21 +117,21 @@ class Loader(BatchStream):
         self.cameras = list(self._ingredients[0].cameras)
         self._threads = num_workers or default_workers() + 1
         self._is_buffered = bool(shuffle_buffer_size)
-        shares = mixture_weights(weights, [len(one.rows) for one in self._ingredients])
+        frame_counts = [len(one.rows) for one in self._ingredients]
+        for one in self._ingredients:
+            one.rows.share_of_memory = len(one.rows) / sum(frame_counts)
+        shares = mixture_weights(weights, frame_counts)
         shares /= shares.sum()
         if cache:
             self._fill_cache(num_workers)
         elif shuffle_buffer_size:
             for one, share in zip(self._ingredients, shares, strict=True):
-                own_size = max(1, round(share * shuffle_buffer_size))
                 one.order.plan = plan_buffer(
-                    one.rows, list(one.cameras.values()), own_size, len(one.rows) // world_size
+                    one.rows, list(one.cameras.values()), shuffle_buffer_size, share, world_size
                 )
         elif self.cameras and rank == 0:
             announce(advice(self._ingredients, shares))
-        # Saved states hold this digest, so what goes into it must not change.
-        orders = [(one.rows.lengths.tobytes(), one.order.plan and astuple(one.order.plan)) for one in self._ingredients]
-        identity = digest(orders, shares.tolist(), seed, world_size)
+        identity = digest(list(map(_stream_facts, self._ingredients)), shares.tolist(), seed, world_size)
         super().__init__([one.order for one in self._ingredients], shares, batch_size, identity)
 
     def _fill_cache(self, workers: int | None) -> None:

@@ -24,7 +24,7 @@ from ...formats.io import as_dataset
 from ...media.cameras import FrameSource
 from ...media.ranges import Array
 
-KEPT_BYTES = 512 * 2**20  # of rows and video indexes, for each dataset in each process
+KEPT_BYTES = 512 * 2**20  # of rows and video indexes, for each loader in each process
 _INDEX_BYTES = 64  # for each frame of a camera
 
 # %% ../../../nbs/lib/stages/loading/rows.ipynb #933f011a
@@ -86,7 +86,10 @@ class LoadedEpisode:
         if name not in self._cameras:
             with located(self.episode.episode_index, name):
                 self._cameras[name] = self.episode.camera(name).ready(self.cache)
-        return self._cameras[name]
+        source = self._cameras[name]
+        if source.video:  # its index would not fit a file that has been replaced
+            self.episode.recording.origin.require_unchanged([source.video.path])
+        return source
 
     def is_jpeg(self, name: str) -> bool:
         if name not in self._encodings:
@@ -114,6 +117,7 @@ class TrainingRows:
         self.cache = cache_folder(context.cache_dir)
         self.lengths = np.array([len(episode) for episode in self.dataset], np.int64)
         self.starts = np.concatenate([[0], np.cumsum(self.lengths)])  # and then the total
+        self.share_of_memory = 1.0  # less in a mixture
         self._numbering = _numbering(self.dataset)
         self._loaded: OrderedDict[int, tuple[LoadedEpisode, int]] = OrderedDict()  # the least recently used first
         self._loaded_bytes = 0
@@ -134,7 +138,7 @@ class TrainingRows:
             loaded = self._load(position, self.dataset[position])
             self._loaded[position] = loaded, loaded.size
             self._loaded_bytes += loaded.size
-            while self._loaded_bytes > KEPT_BYTES and len(self._loaded) > 1:
+            while self._loaded_bytes > self.share_of_memory * KEPT_BYTES and len(self._loaded) > 1:
                 _, (_, size) = self._loaded.popitem(last=False)
                 self._loaded_bytes -= size
         self._loaded.move_to_end(position)

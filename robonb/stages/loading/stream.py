@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import count
+from numbers import Integral
 from typing import Any
 
 from ...core.errors import ParameterError
@@ -114,7 +115,7 @@ class BatchStream(ABC):
 
         Args:
             batches_used: How many batches the trainer has taken from `to_torch()`, or from DROID's `to_tf()`. Those
-                read ahead, so with them it is required.
+                read ahead, so with them it is required. After a resume, count from 0 again.
 
         Returns:
             A small dictionary that can be stored as JSON. One rank's state serves all ranks.
@@ -124,7 +125,11 @@ class BatchStream(ABC):
         """
         if batches_used is None and self._is_read_ahead:
             raise ParameterError("torch and tf.data read ahead of the trainer: give state_dict(batches_used=...).")
-        position = self.position if batches_used is None else self._resumed_at + batches_used * self.batch_size
+        if batches_used is None:
+            return {"position": self.position, "stream": self._identity}
+        if not isinstance(batches_used, Integral) or batches_used < 0:
+            raise ParameterError(f"batches_used must be a whole number from 0 up, not {batches_used!r}.")
+        position = self._resumed_at + int(batches_used) * self.batch_size
         return {"position": position, "stream": self._identity}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -138,5 +143,5 @@ class BatchStream(ABC):
             >>> loader.load_state_dict(state)
         """
         if state.get("stream") != self._identity:
-            raise ParameterError("That state is of another seed, world_size, shuffle, mixture or filter.")
+            raise ParameterError("That state is of another seed, world_size, shuffle, dataset, mixture or filter.")
         self.position = self._resumed_at = int(state["position"])

@@ -5,12 +5,13 @@ __all__ = ['picture_tensor', 'in_lerobot_layout', 'TorchBatches']
 
 # %% ../../../nbs/lib/stages/loading/to_torch.ipynb #7759fd66
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from ...core.errors import ParameterError
 from ...media.memory import Recycler
 from ...media.ranges import Array
 from .stream import Batch, BatchStream
@@ -40,19 +41,37 @@ def in_lerobot_layout(batch: Batch, cameras: Collection[str], return_uint8: bool
     return converted
 
 # %% ../../../nbs/lib/stages/loading/to_torch.ipynb #7fdf93a8
-@dataclass
+_A_LOOK = 8  # batches from one worker
+
+
+@dataclass(eq=False)
 class TorchBatches(IterableDataset[Batch]):
     "The batches from the loader's position on."
 
     loader: BatchStream
     convert: Callable[[Batch], Batch] = dict
     workers_take_turns: bool = True
+    _taken: int = 0  # in this process
+    _made_by_first_worker: torch.Tensor = field(default_factory=lambda: torch.zeros((), dtype=torch.int64))
+
+    def __post_init__(self) -> None:
+        self._made_by_first_worker.share_memory_()  # type: ignore[no-untyped-call]
+
+    def _stream(self, turn: int, turns: int) -> Iterator[Batch]:
+        start = self.loader.position + (self._taken + turn) * self.loader.batch_size
+        return map(self.convert, self.loader.stream(start, every=turns))
 
     def __iter__(self) -> Iterator[Batch]:
         worker = get_worker_info()
-        turn, turns = (worker.id, worker.num_workers) if worker else (0, 1)
-        if not self.workers_take_turns:
-            turns = 1
-        if turn < turns:
-            start = self.loader.position + turn * self.loader.batch_size
-            yield from map(self.convert, self.loader.stream(start, every=turns))
+        if worker is None:
+            for batch in self._stream(0, 1):
+                self._taken += 1
+                yield batch
+        elif worker.id == 0:
+            if self._made_by_first_worker > _A_LOOK:
+                raise ParameterError("With workers, a new iteration would repeat batches. Keep one, or use no workers.")
+            for batch in self._stream(0, worker.num_workers if self.workers_take_turns else 1):
+                self._made_by_first_worker += 1
+                yield batch
+        elif self.workers_take_turns:
+            yield from self._stream(worker.id, worker.num_workers)

@@ -160,6 +160,24 @@ def test_a_loaders_torch_batches_are_the_collated_items(tmp_path, options, worke
     assert loader.state_dict(batches_used=12)["position"] == 130
 
 
+def test_a_second_iteration_never_repeats_an_epochs_batches(tmp_path):
+    loader = rb.Loader(numbered_dataset(tmp_path / "in"), 2)
+    expected = [batch["index"].tolist() for batch in islice(loader.stream(images=False), 20)]
+    plain = torch.utils.data.DataLoader(loader.to_torch(), None)
+    assert [batch["index"].tolist() for _ in range(2) for batch in islice(plain, 10)] == expected
+    with_workers = torch.utils.data.DataLoader(loader.to_torch(), None, num_workers=2)
+    next(iter(with_workers))
+    assert [batch["index"].tolist() for batch in islice(with_workers, 20)] == expected
+    with pytest.raises(rb.ParameterError, match="would repeat batches"):
+        next(iter(with_workers))
+
+
+def test_texts_at_several_times_can_be_collated(tmp_path):
+    view = rb.open_dataset(numbered_dataset(tmp_path / "in", [3])).with_column("word", lambda episode: ["a", "b", "c"])
+    batch = next(iter(torch.utils.data.DataLoader(rb.FrameDataset(view, {"word": [0, 1 / 30]}), 2)))
+    assert list(map(list, batch["word"])) == [["a", "b"], ["b", "c"]]
+
+
 def test_cached_items_are_the_decoded_ones_and_transforms_are_not_cached(tmp_path):
     root, deltas = numbered_dataset(tmp_path / "in"), {"top": [0, 1 / 30]}
     plain = rb.FrameDataset(root, deltas, size=40)

@@ -1,5 +1,6 @@
 """rb.Loader: every way of getting pictures gives the same samples, and one seed gives one stream."""
 
+import json
 import os
 import pickle
 import shutil
@@ -152,6 +153,30 @@ def test_the_buffer_decodes_each_frame_about_once_and_keeps_nothing(long_gops, d
     assert runs and not any(run._held for run in runs) and not cache.exists()
 
 
+def test_a_state_fits_a_copy_of_the_dataset_and_no_other_frames(tmp_path):
+    dataset = rb.open_dataset(numbered_dataset(tmp_path / "in", [10, 10, 10]))
+    state = rb.Loader(dataset[:2], 4).state_dict(batches_used=np.int64(3))
+    copy = rb.Loader(rb.open_dataset(shutil.copytree(tmp_path / "in", tmp_path / "copy"))[:2], 4)
+    copy.load_state_dict(json.loads(json.dumps(state)))
+    assert copy.position == 12
+    with pytest.raises(rb.ParameterError, match="another seed"):
+        rb.Loader(dataset[1:], 4).load_state_dict(state)
+
+
+def test_a_mixture_shares_the_open_decoders(long_gops, monkeypatch):
+    monkeypatch.setattr(buffer, "MOST_DECODERS", 10)
+    loader = rb.Loader([long_gops] * 5, 8, shuffle_buffer_size=5000)
+    assert [one.order.plan.lanes for one in loader._ingredients] == [2] * 5
+
+
+def test_a_dataset_that_is_rewritten_meanwhile_is_not_called_damaged(tmp_path):
+    loader = rb.Loader(root := numbered_dataset(tmp_path / "in"), 8)
+    list(loader.one_pass())
+    rb.write_dataset(rb.open_dataset(root).drop_frames({0: range(3)}), in_place=True)
+    with pytest.raises(rb.RobonbError, match="was rewritten"):
+        list(loader.one_pass())
+
+
 def test_lanes_mix_episodes_and_moments():
     order = FrameOrder(np.full(200, 500), (0,))
     order.plan = BufferPlan(run_length=500, lanes=50, wait=1500)
@@ -246,7 +271,8 @@ def test_the_cache_serves_other_selections_and_no_other_pixels(tmp_path, decoded
     flipped = dataset.map_frames(rb.Flip("vertical"), cameras="top")
     swapped = dataset.rename({"top": "wrist", "wrist": "top"}).map_frames(rb.Flip("vertical"), cameras="top")
     functions = [dataset.map_frames(lambda pictures, by=by: pictures // by) for by in (2, 3)]
-    for view in [flipped, swapped, dataset.shift("top", 2), dataset.shift("wrist", 2), dataset[1][3:], *functions]:
+    shifted = [one.shift("top", 2) for one in (dataset, dataset.rename({"top": "wrist", "wrist": "top"}))]
+    for view in [flipped, swapped, *shifted, dataset.shift("wrist", 2), dataset[1][3:], *functions]:
         plain, cached = (list(rb.Loader(view, 64, cache=cache).one_pass()) for cache in (False, True))
         assert all(np.array_equal(plain[0][camera], cached[0][camera]) for camera in cameras)
 
