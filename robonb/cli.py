@@ -4,7 +4,9 @@
 __all__ = ['command_signature', 'joined_flags', 'run_job', 'init', 'cache', 'main']
 
 # %% ../nbs/lib/cli.ipynb #54f1b237
+import glob
 import inspect
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -55,6 +57,10 @@ def joined_flags(words: Sequence[str]) -> list[str]:
     return joined
 
 # %% ../nbs/lib/cli.ipynb #0249603f
+def _is_absent(path: str) -> bool:
+    return "://" not in path and not os.path.exists(path) and not glob.glob(os.path.expanduser(path))
+
+
 def _arguments(job: JobEntry, inputs: list[str] | None, options: dict[str, Any]) -> dict[str, Any]:
     parameters = full_signature(job.function()).parameters
     arguments = {name: None for name, one in parameters.items() if one.default is one.empty} | options
@@ -64,6 +70,8 @@ def _arguments(job: JobEntry, inputs: list[str] | None, options: dict[str, Any])
             arguments[name] = int(value)
     if inputs and len(inputs) > 1 and not job.takes_several:
         raise ParameterError(f"{job.name} takes one input, but got {', '.join(inputs)}. Give other paths by name.")
+    if inputs and len(inputs) > 1 and "output_path" not in options and _is_absent(inputs[-1]):
+        raise ParameterError(f"There is no input {inputs[-1]}. If it is the output, give it as --output-path.")
     if inputs:
         arguments[job.input_name] = inputs if len(inputs) > 1 else inputs[0]
     return arguments
@@ -152,3 +160,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(2)
     except RobonbError as error:
         sys.exit(error.headline())
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)

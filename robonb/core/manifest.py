@@ -8,7 +8,7 @@ import json
 import os
 import stat
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +30,13 @@ def _checksum(path: str) -> list[int]:
         return [size, zlib.crc32(os.pread(file.fileno(), _END_BYTES, size - _END_BYTES), start)]
 
 
-def write_manifest(folder: Path, names: Iterable[str], **facts: object) -> None:
-    "Record that robonb wrote these files, named relative to `folder`. Any `facts` about the run are stored too."
-    files = {name: _checksum(os.path.join(folder, name)) for name in sorted(names) if name != MANIFEST}
+def write_manifest(folder: Path, names: Iterable[str], coming: Mapping[str, Path] = {}, /, **facts: object) -> None:
+    """Record that robonb wrote these files, named relative to `folder`. Any `facts` about the run are stored too.
+
+    `coming` gives the present place of those that are about to be moved in.
+    """
+    places = {name: os.path.join(folder, coming.get(name, name)) for name in sorted(names) if name != MANIFEST}
+    files = {name: _checksum(place) for name, place in places.items()}
     with atomic_file(folder / MANIFEST) as temporary:
         temporary.write_text(json.dumps({"version": 1, **facts, "files": files}), "ascii")
 

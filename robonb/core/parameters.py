@@ -71,7 +71,7 @@ def _mapping(value: Any) -> Any:
     try:
         return ast.literal_eval(value.strip())
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        raise ValueError("this looks like a dictionary; quote its texts, or give it with `-y`") from None
+        raise ValueError("this looks like a dictionary, so its texts need quotes, as in {3: 'lift'}") from None
 
 
 def _size(value: Any) -> Any:

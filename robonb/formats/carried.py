@@ -147,7 +147,7 @@ def carried_over(dataset: Dataset, episodes: Sequence[Episode], with_files: bool
     if not keeps_files:
         notes += masks.notes
     if modality and (MASK_PATH in stale or (masks.keys and not keeps_files)):
-        modality = with_mask_entries(modality, masks.keys)
+        modality = with_mask_entries(modality, masks)
         lost = sorted(entry_names(dataset.modality) - entry_names(modality))
         notes += [Note(STALE_METADATA, "Entries of modality.json without masks are left out", name) for name in lost]
     features = dict(dataset.features)

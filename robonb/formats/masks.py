@@ -65,14 +65,14 @@ class _Template:
         chunk = number // self.chunks_size
         return self.text.format(episode_index=number, episode_chunk=chunk, mask_key=key, video_key=key)
 
-    def keys(self, root: Path, number: int) -> list[str]:
-        "The kinds of mask that an episode has a file for. Without a key in the path, the one kind is ''."
+    def keys(self, root: Path) -> list[str]:
+        "The kinds of mask that any episode has a file for. Without a key in the path, the one kind is ''."
         if not self.has_key:
             return [""]
-        parts = self.name(number, "\0").split("\0")
-        pattern = re.compile("([^/]+)".join(map(re.escape, parts)))
-        names = glob.glob("*".join(map(glob.escape, parts)), root_dir=root)
-        return sorted(found[1] for found in map(pattern.fullmatch, names) if found)
+        marked = _NUMBER_FIELD.sub("\1", _KEY_FIELD.sub("\2", self.text))
+        pattern = re.compile(re.escape(marked).replace("\1", r"\d+").replace("\2", "([^/]+)"))
+        names = glob.glob(re.sub("[\1\2]+", "*", glob.escape(marked)), root_dir=root)
+        return sorted({found[1] for found in map(pattern.fullmatch, names) if found})
 
 # %% ../../nbs/lib/formats/masks.ipynb #fe8229ca
 @contextmanager
@@ -138,7 +138,7 @@ def _cameras_of(origin: Origin, key: str) -> list[str]:
     cameras = camera_names(origin.features)
     modality = origin.modality or {}
     views = modality.get("video") or {}
-    meant = {key, modality_camera(key, views[key])} if key in views else {key}
+    meant = {modality_camera(key, views[key])} if key in views else {key}
     return [camera for camera in cameras if meant & {camera, short_name(camera)}] or cameras
 
 
@@ -170,6 +170,16 @@ def _require_fitting(path: Path, episode: Episode, cameras: Sequence[str], route
         raise _CannotFollow("they do not have the size of their pictures")
 
 
+def _key_after(origin: Origin, key: str, cameras: Sequence[str], route: Route) -> str:
+    "A key that is a camera's name, or its last part, is renamed with the camera."
+    if key in cameras:
+        return str(route.camera)
+    is_view = key in ((origin.modality or {}).get("video") or {})
+    if not is_view and [key] == [short_name(camera) for camera in cameras]:
+        return short_name(str(route.camera))
+    return key
+
+
 def _mask_file(episode: Episode, stored: _Template, key: str, suffix: str) -> tuple[str, MaskFile]:
     "The key that a stored one has after the edits, and its file."
     origin = episode.recording.origin
@@ -178,7 +188,7 @@ def _mask_file(episode: Episode, stored: _Template, key: str, suffix: str) -> tu
         raise _CannotFollow("some episodes have none")
     cameras = _cameras_of(origin, key)
     route = _shared_route(episode, cameras)
-    new_key = str(route.camera) if key in cameras else key
+    new_key = _key_after(origin, key, cameras, route)
     if route == Route((range(episode.recording.length),)) and path.suffix == suffix:
         return new_key, MaskFile(path, episode.episode_index, None)
     _require_fitting(path, episode, cameras, route)
@@ -191,6 +201,7 @@ class MaskPlan:
 
     files: dict[str, MaskFile] = field(default_factory=dict)  # by their names in the output
     keys: set[str] = field(default_factory=set)
+    renamed: dict[str, str] = field(default_factory=dict)  # the new keys of those that were a camera's last part
     replaced: dict[Origin, set[str]] = field(default_factory=dict)  # the stored files of the kinds that follow
     notes: list[Note] = field(default_factory=list)
 
@@ -198,10 +209,10 @@ class MaskPlan:
 def _stored_kinds(episodes: Sequence[Episode], given: str) -> dict[Origin, tuple[_Template, list[str]]]:
     "The template and the keys of each input that has masks."
     kinds = {}
-    for origin, episode in {episode.recording.origin: episode for episode in episodes}.items():
+    for origin in dict.fromkeys(episode.recording.origin for episode in episodes):
         template = _Template.of(origin.stored_info.get(MASK_PATH, given), origin.stored_info)
         if template:
-            kinds[origin] = template, template.keys(origin.root, episode.episode_index)
+            kinds[origin] = template, template.keys(origin.root)
     return kinds
 
 # %% ../../nbs/lib/formats/masks.ipynb #6419a82b
@@ -231,20 +242,25 @@ def plan_masks(dataset: Dataset, episodes: Sequence[Episode]) -> MaskPlan:
         for origin, key in {(episodes[at].recording.origin, key) for at, (key, _) in files.items()}:
             names = (kinds[origin][0].name(recording.episode_index, key) for recording in origin.recordings)
             plan.replaced.setdefault(origin, set()).update(names)
+            if origin is dataset.origins[0] and key != new_key and key not in origin.features:
+                plan.renamed[key] = new_key
     for key, reason in reasons.items():
         plan.notes.append(Note(STALE_METADATA, f"Masks are left out, since {reason}", key or MASK_PATH))
     return plan
 
 # %% ../../nbs/lib/formats/masks.ipynb #bbe5fb5e
-def with_mask_entries(modality: Mapping[str, Any], keys: set[str]) -> dict[str, Any]:
-    "modality.json with only the masks of these keys."
-    result = dict(modality)
+def with_mask_entries(modality: Mapping[str, Any], plan: MaskPlan) -> dict[str, Any]:
+    "modality.json with only the masks that are written."
+    result, keys = dict(modality), plan.keys
     entries = result.get("mask")
     if not keys:
         result.pop("mask", None)
     elif isinstance(entries, Mapping) and "" not in keys:
         result["mask"] = {}
         for name, entry in entries.items():
-            if isinstance(entry, Mapping) and str(entry.get("original_key") or name) in keys:
+            key = str(entry.get("original_key") or name) if isinstance(entry, Mapping) else None
+            if key in plan.renamed:
+                result["mask"][name] = {**entry, "original_key": plan.renamed[key]}
+            elif key in keys:
                 result["mask"][name] = entry
     return result

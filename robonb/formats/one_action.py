@@ -17,6 +17,7 @@ from ..data.dataset import Dataset, edited
 from ..data.edits.base import Describe
 from ..data.edits.columns import Drop, Rename
 from ..data.edits.rows import Resample, Shift
+from ..data.episode import Episode
 from .registry import RLDS, format_of
 from .writer import Keys
 
@@ -30,16 +31,20 @@ def _with_record(dataset: Dataset, record: Mapping[str, Any] | None) -> Dataset:
     return edited(dataset, Describe(replace(dataset.description, info=info)))
 
 # %% ../../nbs/lib/formats/one_action.ipynb #3c856d73
-def _is_only_a_copy(dataset: Dataset, record: Mapping[str, Any]) -> bool:
-    columns = [ACTION, *record["parts"]]
-    if not record["parts"] or not dataset.features.keys() >= set(columns):
+def _is_edited(episode: Episode, column: str) -> bool:
+    is_shifted = any(isinstance(edit, Shift) and column in edit.names for edit in episode.edits)
+    return is_shifted or episode.stored_name(column) != column
+
+
+def _follows_its_parts(dataset: Dataset, record: Mapping[str, Any]) -> bool:
+    if not record["parts"] or not dataset.features.keys() >= {ACTION, *record["parts"]}:
         return False
     if any(origin.stored_info.get(_RECORD) != record for origin in dataset.origins):
         return False
     for episode in dataset:
-        if any(isinstance(edit, Resample | Shift) for edit in episode.edits):
-            return False
-        if any(episode.stored_name(name) != name for name in columns):
+        is_resampled = any(isinstance(edit, Resample) for edit in episode.edits)  # by a rule that may be its own
+        has_edited_part = any(_is_edited(episode, part) for part in record["parts"])
+        if _is_edited(episode, ACTION) or (is_resampled and not has_edited_part):
             return False
     return True
 
@@ -50,7 +55,7 @@ def with_actions_apart(dataset: Dataset, keys: Keys) -> tuple[Dataset, Keys]:
     if not isinstance(record, Mapping) or record.keys() != {"parts", "names"}:
         return dataset, keys
     is_asked_for = any(ACTION in (given or ()) for given in keys)
-    if _is_only_a_copy(dataset, record) and not is_asked_for:
+    if _follows_its_parts(dataset, record) and not is_asked_for:
         dataset = edited(dataset, Drop((ACTION,)))
     features = dataset.features
     names = {new: old for new, old in record["names"].items() if new in features and old not in features}

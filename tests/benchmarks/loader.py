@@ -20,7 +20,7 @@ CODECS = {
     "AV1": {"encoder": "libsvtav1", "options": {"g": "2", "crf": "30", "preset": "12"}},
     "H.264": {"options": {"g": "250", "sc_threshold": "0"}},
 }
-BUFFERS = {1: 4000, 3: 1200}  # by the number of cameras: about 600 MB of pictures
+BUFFERS = {1: 4000, 3: 1500}  # by the number of cameras: 600 to 700 MB of pictures
 CACHE = WORK / "picture-cache"
 SETTINGS = {"size": 224, "delta_timestamps": {"action": [step / 30 for step in range(16)]}, "cache_dir": CACHE}
 

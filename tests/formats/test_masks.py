@@ -75,6 +75,21 @@ def test_masks_follow_a_rename_a_merge_and_an_append(tmp_path):
     assert_masks_fit(appended, {"arm": "top", "wrist": "wrist"})
 
 
+def test_masks_under_a_cameras_last_part_follow_its_new_name(tmp_path):
+    view = masked(tmp_path / "in", entries={"top": {}, "wrist": {}}).map_frames(rb.Resize(32, 48), cameras="top")
+    swapped = rb.write_dataset(view.rename({"top": "wrist", "wrist": "top"}), tmp_path / "swapped")
+    assert_masks_fit(swapped, {"top": "wrist", "wrist": "top"})
+    flipped = rb.open_dataset(swapped).map_frames(rb.Flip("vertical"), cameras="top")
+    assert_masks_fit(rb.write_dataset(flipped, tmp_path / "flipped"), {"top": "wrist", "wrist": "top"})
+
+
+def test_a_kind_that_only_the_last_episode_lacks_is_named(tmp_path):
+    dataset = masked(tmp_path / "in")
+    path_of(tmp_path / "in", 1, "wrist").unlink()
+    result = rb.write_dataset(dataset.drop_frames({0: [0]}), tmp_path / "out")
+    assert "Masks are left out, since some episodes have none (wrist)" in repr(result)
+
+
 def test_a_cut_in_place_leaves_nothing_behind(tmp_path):
     result = rb.write_dataset(masked(tmp_path / "in")[1][2:], in_place=True)
     assert_masks_fit(result, {"arm": "top", "wrist": "wrist"})

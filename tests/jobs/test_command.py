@@ -79,6 +79,7 @@ def test_a_second_path_is_an_input_and_never_the_output(robonb, tmp_path):
         ("--seed 1.5 --val-fraction 0.5", 1, "seed: "),
         ("--trim-idle middle", 1, "trim_idle: "),
         ("--episodes 7", 1, "7"),
+        ("out", 1, "give it as --output-path"),
         ("--output-path", 2, "--output-path"),
     ],
 )

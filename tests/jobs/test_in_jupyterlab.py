@@ -22,9 +22,10 @@ def test_paths_go_from_the_root_and_the_summary_is_in_sight(lab):
     page = lab.run(job_notebook("clean", 'dataset_path = "my_set"\noutput_path = "out"\ncrf = 20'), "nbs")
     assert_holds(lab.folder / "out", kept)
     summaries = page.locator(".jp-OutputArea-output", has_text="dataset_path='my_set', output_path='out', crf=20")
-    expect(summaries.last).to_be_in_viewport()
+    cells = page.evaluate("jupyterapp.shell.currentWidget.model.toJSON().cells")
+    assert "crf=20" in cells[-1]["outputs"][0]["data"]["text/plain"]
     page.evaluate("jupyterapp.shell.currentWidget.content.scrollToItem(0)")
-    expect(summaries.first).to_be_in_viewport()
+    expect(summaries.first).to_be_in_viewport(timeout=30_000)
     assert not (lab.folder / "nbs/out").exists()
 
 

@@ -97,7 +97,7 @@ def test_oxe_reads_every_format(tmp_path, sources, source):
     model = str(tiny_sentence_model(tmp_path / "model"))
     options = {"output_dir": str(tmp_path / "out"), "text_model": model, "shortest_edge_size": 64}
     variables, shown = run_cells("oxe", dataset_path=sources[0][source], dataset_name="oxe_robot", **options)
-    assert sorted(variables["rows"]["task"]) == ["pick", "place"] and isinstance(shown[-1], Picture)
+    assert sorted(variables["rows"]["task"]) == ["pick", "place"] and isinstance(shown[-2], Picture)
 
 
 def test_droid_reads_the_one_format_that_it_takes(tmp_path):

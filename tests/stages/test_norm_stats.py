@@ -145,3 +145,11 @@ def test_two_passes_give_exact_quantiles(count):
     wide = values.astype(np.float64)
     found = [second.stats()[name] for name in ("q01", "q50", "q99", "std")]
     np.testing.assert_allclose(found, [*np.quantile(wide, [0.01, 0.5, 0.99], axis=1), wide.std(1)], rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("mask", "whole"), [([], [False, False]), ([False, False], [False, False]), ([True], [True, False])]
+)
+def test_every_mask_that_openpi_takes_is_taken(tmp_path, mask, whole):
+    root = numbered_dataset(tmp_path / "in", cameras=[])
+    assert list(rb.norm_stats(root, tmp_path / "out", delta_joints=mask).delta_mask) == whole

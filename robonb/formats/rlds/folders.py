@@ -53,7 +53,9 @@ def require_tfds_name(root: Path) -> None:
     name = dataset_name(root)
     if name != tfds_name(name):
         better = root.with_name(tfds_name(name)) / "1.0.0"
-        if name != root.name:
+        if re.fullmatch(r"\d+\.\d+", root.name):  # a version that lacks its last part
+            better = root.parents[1] / tfds_name(root.parent.name) / f"{root.name}.0"
+        elif name != root.name:
             better = root.parents[1] / tfds_name(name) / root.name
         raise ParameterError(
             f"TFDS cannot load a dataset called {name!r}: a name has only small letters, digits and underscores, "

@@ -16,7 +16,16 @@ from ...core.context import Context
 from ...core.errors import ParameterError
 from ...core.manifest import read_manifest, unchanged_files, write_manifest
 from ...core.staging import finish_interrupted_swap, interrupted_job, staging
-from ...core.storage import PathLike, is_mirrored, local_path, read_json, read_jsonl, walk_files, write_jsonl
+from robonb.core.storage import (
+    PathLike,
+    atomic_file,
+    is_mirrored,
+    local_path,
+    read_json,
+    read_jsonl,
+    walk_files,
+    write_jsonl,
+)
 from ...data.actions import find_action_keys
 from ...data.columns import camera_names
 from ...data.combine import joined, usual_keys
@@ -81,12 +90,12 @@ def require_in_place(dataset: Dataset, segments: SegmentsByEpisode, action_keys:
 def _rewrite_episodes(root: Path, lines: Sequence[dict[str, Any]]) -> None:
     path = root / EPISODES_JSONL
     ours = unchanged_files(root)
-    mode = path.stat().st_mode
-    write_jsonl(path, lines)
-    path.chmod(mode)
-    if EPISODES_JSONL in ours:
-        facts = {key: value for key, value in read_manifest(root).items() if key != "files"}
-        write_manifest(root, ours, **facts)
+    with atomic_file(path) as new:
+        write_jsonl(new, lines)
+        new.chmod(path.stat().st_mode)
+        if EPISODES_JSONL in ours:  # first, so that a rerun after a kill writes just the file that is on record
+            facts = {key: value for key, value in read_manifest(root).items() if key != "files"}
+            write_manifest(root, ours, {EPISODES_JSONL: new}, **facts)
 
 
 def store_segments(dataset: Dataset, segments: SegmentsByEpisode) -> int:

@@ -20,7 +20,7 @@ from .rows import LoadedEpisode, TrainingRows
 
 SHORT_RUN = 32  # frames
 MOST_DECODERS = 256  # for a whole loader, since each keeps a file open
-_DECODER_FRAMES = 10  # an open decoder takes about as much memory as this many stored frames
+_DECODER_FRAMES = 14  # an open decoder takes about as much memory as this many stored frames
 
 # %% ../../../nbs/lib/stages/loading/buffer.ipynb #6e0a9eba
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ def plan_buffer(
     if 8 * spacing <= SHORT_RUN or rows.lengths.max() <= SHORT_RUN:
         return BufferPlan(run_length=SHORT_RUN, lanes=1, wait=buffer_size)
     run_length = max(2 * SHORT_RUN, 2 * spacing)
-    affordable = 0.75 * buffer_size * sum(camera.picture_bytes for camera in cameras) / decoder_bytes
+    affordable = 0.9 * buffer_size * sum(camera.picture_bytes for camera in cameras) / decoder_bytes
     lanes = min(
         affordable, buffer_size / 4, weight * MOST_DECODERS / len(cameras), 2 * len(rows) / world_size / run_length
     )
-    return BufferPlan(run_length, lanes=max(1, int(lanes)), wait=max(1, buffer_size // 2))
+    return BufferPlan(run_length, lanes=max(1, int(lanes)), wait=max(1, buffer_size // 5))
 
 # %% ../../../nbs/lib/stages/loading/buffer.ipynb #19d5155c
 def _run_lengths(episode_lengths: Array, longest: int) -> Array:

@@ -28,6 +28,8 @@ from .pictures import training_cameras
 from .rows import TrainingRows
 from .stream import Batch, BatchStream, UnfilledBatch, filled_batches
 
+_CACHE_THREADS = 2  # a read takes microseconds, so more threads would only wait for the interpreter
+
 # %% ../../../nbs/lib/stages/loading/loader.ipynb #110899d1
 def _ingredient(rows: TrainingRows, size: Size | None, seed: tuple[int, int], rank: int, world_size: int) -> Ingredient:
     if len(rows) < world_size:
@@ -98,7 +100,8 @@ class Loader(BatchStream):
             rank: This process's number among the training processes, from 0.
             world_size: The number of training processes. They share out the frames of each epoch.
             remove_discarded: Whether to leave out the episodes that the operator discarded.
-            num_workers: The number of threads that decode. By default it is one more than the cores.
+            num_workers: The number of threads that decode or read. By default it is one more than the cores, and two
+                for reading a cache. Raise it if the cache is on a slow disk.
             cache_dir: The folder for the cache. The default comes from `settings.ini`, or is `~/.cache/robonb`.
 
         Example:
@@ -115,7 +118,7 @@ class Loader(BatchStream):
         require_alike(self._ingredients)
         self.datasets = [one.rows.dataset for one in self._ingredients]
         self.cameras = list(self._ingredients[0].cameras)
-        self._threads = num_workers or default_workers() + 1
+        self._threads = num_workers or (_CACHE_THREADS if cache else default_workers() + 1)
         self._is_buffered = bool(shuffle_buffer_size)
         frame_counts = [len(one.rows) for one in self._ingredients]
         for one in self._ingredients:

@@ -61,6 +61,9 @@ def _action_columns(dataset: Dataset, given: Sequence[str] | None) -> list[str]:
 
 # %% ../../../nbs/lib/stages/norm_stats/job.ipynb #2c523554
 def _delta_positions(state_names: Sequence[str], action_names: Sequence[str], joints: Any) -> tuple[int, ...]:
+    is_mask = isinstance(joints, list | tuple) and all(isinstance(joint, bool | np.bool_) for joint in joints)
+    if is_mask:  # as in openpi, it may be shorter than the action
+        joints = [at for at, chosen in enumerate(joints) if chosen] or None
     if joints is None:
         return ()
     action = {"dtype": "float32", "shape": [len(action_names)], "names": list(action_names)}

@@ -52,6 +52,17 @@ def test_an_action_that_was_chosen_or_edited_stays_on_the_way_back(groot, tmp_pa
     np.testing.assert_array_equal(back["action.wbc"], groot[0]["action.wbc"])
 
 
+def test_an_edit_of_a_part_reaches_the_joined_action(groot, tmp_path):
+    stored = rb.open_dataset(rb.convert(groot, format="rlds"))
+    edited = stored.scale("action_motion_token", 2)
+    rb.write_dataset(edited, tmp_path / "twice/1.0.0", "rlds")
+    expected, width = stored[0]["action"], stored[0]["action_motion_token"].shape[1]
+    expected[:, :width] *= 2
+    assert expected[:, :width].any()
+    np.testing.assert_array_equal(actions_by_name(tmp_path, "twice"), expected)
+    assert "action" not in rb.open_dataset(rb.write_dataset(edited, tmp_path / "back", "v2.1")).features
+
+
 @pytest.mark.parametrize("name", ["actions", "action.arm"])
 def test_actions_under_another_name_become_action(tmp_path, name):
     view = rb.open_dataset(numbered_dataset(tmp_path / "in", [3], cameras=[])).rename({"action": name})

@@ -367,7 +367,9 @@ def test_the_job_leaves_its_report_and_then_fails(sound, tmp_path):
         "check", tmp_path, "-p", "dataset_path", root, "-p", "json_path", "a.json", "-p", "deep", "true"
     )
     assert code and last_line(shown).endswith("has 1 error: missing-file.") and "skip_broken=True" in shown
-    assert "missing-file" in shown_as(outputs, "text/html")[0] and json.loads((tmp_path / "a.json").read_text())["deep"]
+    assert (
+        "missing-file" in shown_as(outputs, "text/html")[-1] and json.loads((tmp_path / "a.json").read_text())["deep"]
+    )
 
 
 @pytest.mark.full
