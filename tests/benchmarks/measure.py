@@ -44,7 +44,8 @@ def job(name, **parameters):
 
 def row(case, ours, baseline="", ratio=None):
     """Print a result, and put it into the table of the docs in place of the case's last one."""
-    line = f"| {case} | {ours} | {baseline} | {f'{ratio:.3g}x' if ratio else ''} |"
+    times = f"{float(f'{ratio:.3g}'):,g}x" if ratio else ""
+    line = f"| {case} | {ours} | {baseline} | {times} |"
     print(line, flush=True)
     lines = TABLE.read_text().splitlines()
     rows = [at for at, text in enumerate(lines) if text.startswith("|")]
